@@ -1,0 +1,60 @@
+"""What the tests of sharded code share."""
+
+import json
+import math
+import re
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+import shardwise as sw
+
+
+def make_mesh(axis_type, **sizes):
+    """A mesh of simulated devices. `axis_type` is one type for all axes, or one for each."""
+    types = axis_type if isinstance(axis_type, tuple) else (axis_type,) * len(sizes)
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
+
+
+def random(*shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    values = rng.standard_normal(shape)
+    if np.issubdtype(dtype, np.complexfloating):
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
+
+
+def put(array, mesh, spec):
+    return jax.device_put(array, NamedSharding(mesh, spec))
+
+
+def has_sharding(array, mesh, spec):
+    return array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
+
+
+def kinds(fn, *args):
+    """The kinds of the collectives that `fn` compiles to, sorted."""
+    return sorted(collective.kind for collective in sw.explain(fn, *args).collectives)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compares pytrees, each leaf relative to its largest expected value."""
+
+    def compare(a, e):
+        a, e = np.asarray(a), np.asarray(e)
+        assert a.shape == e.shape
+        scale = max(1.0, float(np.abs(e).max(initial=0)))
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+    jax.tree.map(compare, actual, expected)
+
+
+def python_blocks(path):
+    """The fenced Python of a Markdown page, or of a chapter's prose."""
+    text = path.read_text()
+    if path.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+    return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
