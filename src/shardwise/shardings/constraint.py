@@ -1,0 +1,44 @@
+"""Pins a traced array to a sharding, whatever the types of the mesh's axes."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from shardwise.shardings.specs import only, to_partition_spec, to_spec
+
+
+# Jitted, since an eager constraint on a mixed mesh would drop the Explicit axes.
+@functools.partial(jax.jit, static_argnums=1)
+def constrain(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Also tells the enclosing jit of the mesh's devices, in case no argument is on them."""
+    mesh, spec = sharding.mesh, to_spec(sharding.spec, x.ndim)
+    explicit, auto = (
+        sharding.update(spec=to_partition_spec(only(spec, axes)))
+        for axes in (mesh.explicit_axes, mesh.auto_axes)
+    )
+    if mesh.explicit_axes:
+        x = jax.sharding.reshard(x, explicit)
+    if mesh.auto_axes:
+        return jax.lax.with_sharding_constraint(x, auto)
+    if isinstance(mesh, Mesh):  # `reshard` alone names no devices
+        return jax.jit(identity, out_shardings=sharding)(x)
+    return x
+
+
+def typed_as(x: jax.Array, type_: Any) -> jax.Array:
+    """`x`, split over Explicit axes as `type_` is."""
+    current, wanted = (getattr(t, "sharding", None) for t in (jax.typeof(x), type_))
+    if current is None:  # a token
+        return x
+    rank = jax.typeof(x).ndim
+    spec = ((),) * rank if wanted is None else to_spec(wanted.spec, rank)
+    if to_spec(current.spec, rank) == spec:
+        return x
+    mesh = current.mesh if wanted is None or wanted.mesh.empty else wanted.mesh
+    return jax.sharding.reshard(x, NamedSharding(mesh, to_partition_spec(spec)))
+
+
+def identity(x: jax.Array) -> jax.Array:
+    return x

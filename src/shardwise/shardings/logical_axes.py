@@ -1,0 +1,113 @@
+"""Renames logical axes, such as "batch", to the axes of a mesh."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from jax.experimental.layout import Format
+from jax.sharding import NamedSharding, PartitionSpec
+
+AnySharding = TypeVar("AnySharding", bound=PartitionSpec | NamedSharding | Format)
+MeshAxes = str | Sequence[str] | None
+_Table = dict[str, tuple[str, ...]]
+
+
+def apply_rules(
+    sharding: AnySharding, rules: Mapping[str, MeshAxes] | Iterable[tuple[str, MeshAxes]]
+) -> AnySharding:
+    """Renames the logical axes of a sharding to mesh axes.
+
+    A model can then say what its dimensions mean, and one table say how they are split. It does
+    what Flax NNX does with `sharding_rules`, and also renames inside tuples. Each name is replaced
+    once, and a name without a rule is kept. Flax's ambient `logical_axis_rules` are not read.
+
+    Args:
+        sharding: A `PartitionSpec`, a `NamedSharding` or a `Format`. JAX lets the last two name
+            only axes of their own mesh, so there the rules exchange or drop mesh axes.
+        rules: A mapping, or pairs, from a logical axis to a mesh axis, a tuple of them, or `None`
+            for whole. Two different rules for one name are refused, since NNX takes the last and
+            Linen the first.
+
+    Returns:
+        A sharding of the same type, with its mesh, memory kind and layout.
+
+    Raises:
+        ValueError: If the result would use a mesh axis twice, or one that the mesh lacks.
+
+    Example:
+        >>> rules = {"batch": "x", "heads": "y", "embed": None}
+        >>> sw.apply_rules(P("batch", "embed"), rules)
+        P('x', None)
+        >>> sw.apply_rules(P(("batch", "heads"), "embed"), rules)
+        P(('x', 'y'), None)
+    """
+    return _rename(sharding, _table(rules))
+
+
+def _rename(sharding: Any, table: _Table) -> Any:
+    if isinstance(sharding, PartitionSpec):
+        return _rename_spec(sharding, table)
+    if isinstance(sharding, NamedSharding):
+        return _rename_sharding(sharding, table)
+    if isinstance(sharding, Format) and isinstance(sharding.sharding, NamedSharding):
+        return Format(sharding.layout, _rename_sharding(sharding.sharding, table))
+    raise TypeError(
+        "apply_rules takes a PartitionSpec, a NamedSharding, or a Format that holds a "
+        f"NamedSharding, but got {sharding!r}. For a pytree of them, use jax.tree.map."
+    )
+
+
+def _table(rules: Any) -> _Table:
+    if isinstance(rules, str) or not isinstance(rules, Iterable):
+        raise TypeError(f"rules must be a mapping or a sequence of pairs, not {rules!r}.")
+    table: _Table = {}
+    for rule in rules.items() if isinstance(rules, Mapping) else rules:
+        pair = isinstance(rule, tuple | list) and len(rule) == 2
+        if not pair or not all(isinstance(name, str) for name in (rule[0], *_names(rule[1]))):
+            raise TypeError(
+                "A rule pairs a logical axis with a mesh axis, a tuple of them or None, "
+                f"as in ('batch', 'x'), but got {rule!r}."
+            )
+        name, axes = rule[0], _names(rule[1])
+        if table.setdefault(name, axes) != axes:
+            raise ValueError(f"{name!r} has two rules, {table[name]} and {axes}. Keep one.")
+    return table
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+def _rename_spec(spec: PartitionSpec, table: _Table) -> PartitionSpec:
+    users: dict[str, str] = {}
+
+    def rename(names: Iterable[str]) -> tuple[str, ...]:
+        pairs = [(name, axis) for name in names for axis in table.get(name, (name,))]
+        for name, axis in pairs:
+            if axis in users:
+                raise ValueError(
+                    f"These rules make {spec} use mesh axis {axis!r} twice: for {users[axis]!r} "
+                    f"and for {name!r}. Give one of them another axis, or None."
+                )
+            users[axis] = name
+        return tuple(axis for _, axis in pairs)
+
+    entries = [
+        entry if entry is PartitionSpec.UNCONSTRAINED else rename(_names(entry)) or None
+        for entry in spec.partitions
+    ]
+    unreduced, reduced = (frozenset(rename(sorted(s))) for s in (spec.unreduced, spec.reduced))
+    if spec.unreduced and not unreduced:  # `update` would keep the kind of a reduction that is gone
+        return PartitionSpec(*entries, reduced=reduced)
+    return spec.update(partitions=entries, unreduced=unreduced, reduced=reduced)
+
+
+def _rename_sharding(sharding: NamedSharding, table: _Table) -> NamedSharding:
+    spec, mesh_axes = _rename_spec(sharding.spec, table), sharding.mesh.axis_names
+    for entry in [*spec.partitions, *spec.unreduced, *spec.reduced]:
+        for axis in () if entry is PartitionSpec.UNCONSTRAINED else _names(entry):
+            if axis not in mesh_axes:
+                raise ValueError(
+                    f"These rules turn {sharding.spec} into {spec}, but the mesh has no axis "
+                    f"{axis!r}, only {mesh_axes}."
+                )
+    return sharding.update(spec=spec)
