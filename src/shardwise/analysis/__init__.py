@@ -1,0 +1,1 @@
+"""Tools that look at any JAX function: its collectives, its values, its shardings."""

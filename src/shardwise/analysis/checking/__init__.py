@@ -1,0 +1,1 @@
+"""`check`: which shardings to try, how to run one, and what counts as wrong."""

@@ -1,0 +1,90 @@
+"""Compiles a function, keeping what `explain` needs to know about it."""
+
+import math
+import re
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from shardwise import _compat
+from shardwise.analysis.callbacks import watching
+from shardwise.analysis.hlo import Module
+
+
+class Compilation:
+    """A compiled function.
+
+    Attributes:
+        module: The program as it will run.
+        partitioned: The program as the partitioner left it, if it has `partition` callbacks.
+        log: What those callbacks received and returned.
+    """
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any]):
+        self._args = args
+        jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
+        lowered = jitted.lower(*args)
+        self._lowered = getattr(lowered, "lowered", lowered)  # `flax.nnx.jit` wraps JAX's
+        self.partitioned: Module | None = None
+        holders = _compat.partition_holders(self._lowered)
+        with watching(holders) as self.log:
+            if holders:
+                self._compiled = self._compile_with_dump()
+            elif jax.config.jax_compilation_cache_dir:
+                # A cached executable holds the source lines of whichever program was first.
+                self._compiled = _compat.compile_afresh(self._lowered, {})
+            else:
+                self._compiled = self._lowered.compile()
+        text = self._compiled.as_text()
+        if not text:
+            raise RuntimeError("This backend does not show its compiled programs.")
+        self.module = Module(text)
+        counts = re.findall(r"(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0])
+        self.n_devices = math.prod(map(int, counts))
+
+    def _compile_with_dump(self) -> jax.stages.Compiled:
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
+            compiled = _compat.compile_afresh(self._lowered, options)
+            for dump in Path(folder).glob("*after_spmd-partitioning*.txt"):
+                self.partitioned = Module(dump.read_text(errors="replace"))
+        return compiled
+
+    @cached_property
+    def meshes(self) -> list[Mapping[str, int]]:
+        """The axis sizes of each mesh that the program uses, those of the arguments first."""
+        shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(self._args)]
+        shardings += jax.tree.leaves(self._compiled.output_shardings)
+        meshes = [s.mesh.shape for s in shardings if isinstance(s, NamedSharding)]
+        meshes += [
+            {name: int(size) for name, size in re.findall(r'"([^"]*)"=(\d+)', axes)}
+            for axes in re.findall(r"sdy\.mesh @\S+ = <\[(.*?)\]", self._stablehlo)
+        ]
+        distinct = dict.fromkeys(tuple(mesh.items()) for mesh in meshes)
+        return [dict(m) for m in distinct if math.prod(n for _, n in m) == self.n_devices]
+
+    @cached_property
+    def writes_collectives(self) -> bool:
+        return re.search("replica_groups|source_target_pairs", self._stablehlo) is not None
+
+    def global_operand_shapes(self, target: str) -> list[list[tuple[int, ...]]]:
+        """The shapes of the operands at each call of a custom call, before partitioning."""
+        calls = re.findall(
+            rf'custom_call @"?{re.escape(target)}"?\(.* : \((.*)\) ->', self._stablehlo
+        )
+        return [
+            [
+                tuple(map(int, sizes.split("x")[:-1]))
+                for sizes in re.findall(r"tensor<((?:\d+x)*)", operands)
+            ]
+            for operands in calls
+        ]
+
+    @cached_property
+    def _stablehlo(self) -> str:
+        return self._lowered.as_text()
