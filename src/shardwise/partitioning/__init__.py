@@ -1,0 +1,1 @@
+"""From a rule and a kernel to an op that JAX can split and transform."""
