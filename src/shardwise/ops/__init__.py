@@ -1,0 +1,1 @@
+"""The finished primitives, each written on `partitioned`."""
