@@ -1,0 +1,1 @@
+"""Distributed Fourier transforms with the values of `jnp.fft`."""

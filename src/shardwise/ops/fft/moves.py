@@ -1,0 +1,108 @@
+"""Moves mesh axes between the dimensions of a block, padding those that they do not divide."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shardwise.ops.fft.schedule import Move
+
+# A block's dimensions go by their numbers. One that counts the devices of a mesh axis goes by the
+# axis's name, and one that counts the elements of a tile by None.
+Label = int | str | None
+
+_TILE = 8
+
+
+def apply_move(block: jax.Array, move: Move, innermost: int, upcoming: Sequence[int]) -> jax.Array:
+    """Runs `move`. The last two arguments affect only its speed.
+
+    XLA transforms only trailing dimensions. So the last transform has left `innermost` contiguous
+    in memory, and the next one will want `upcoming` there.
+    """
+    group = sum(move.given, ())
+    if not group:
+        return _slice(block, move)
+    order = [*(dim for dim in range(block.ndim) if dim not in upcoming), *upcoming]
+    if any(move.taken):
+        pieces, labels = _pack(block, move, innermost, order)
+        pieces = lax.all_to_all(pieces, group, 0, 0)
+    else:
+        pieces, labels = lax.all_gather(block, group), list(range(block.ndim))
+    return _unpack(pieces, labels, move, innermost, order)
+
+
+def split(block: jax.Array, position: int, count: int) -> jax.Array:
+    """Makes one dimension into `count` equal pieces, with zeros at the end if need be."""
+    size = block.shape[position]
+    if size % count:
+        widths = [(0, -size % count * (p == position)) for p in range(block.ndim)]
+        block = jnp.pad(block, widths)
+    before, after = block.shape[:position], block.shape[position + 1 :]
+    return block.reshape(*before, count, -(-size // count), *after)
+
+
+def merge(block: jax.Array, position: int, size: int) -> jax.Array:
+    """Undoes `split`, for a dimension that had this size."""
+    before, after = block.shape[:position], block.shape[position + 2 :]
+    block = block.reshape(*before, math.prod(block.shape[position : position + 2]), *after)
+    return lax.slice_in_dim(block, 0, size, axis=position)
+
+
+def _slice(block: jax.Array, move: Move) -> jax.Array:
+    for dim, axes in enumerate(move.taken):
+        for axis in axes:
+            pieces = split(block, dim, lax.axis_size(axis))
+            block = lax.dynamic_index_in_dim(pieces, lax.axis_index(axis), dim, keepdims=False)
+    return block
+
+
+def _pack(
+    block: jax.Array, move: Move, innermost: int, order: list[int]
+) -> tuple[jax.Array, list[Label]]:
+    """A stack of one piece for each device, and the labels of a piece's dimensions."""
+    labels: list[Label] = list(range(block.ndim))
+    for dim, axes in enumerate(move.taken):
+        for axis in axes:
+            block = split(block, labels.index(dim), lax.axis_size(axis))
+            labels.insert(labels.index(dim), axis)
+    piece: list[Label] = list(order)
+    position = labels.index(innermost)
+    size = block.shape[position]
+    if innermost != order[-1] and size and size % _TILE == 0:
+        # Packing and unpacking are copies, and XLA fuses a transpose into each, but does not tile
+        # it. So packing moves whole tiles and unpacking transposes them, and both stay in cache.
+        block = split(block, position, size // _TILE)
+        labels.insert(position + 1, None)
+        piece.append(None)
+    group = sum(move.given, ())
+    block = _arranged(block, labels, [*group, *piece])
+    return block.reshape(lax.axis_size(group), *block.shape[len(group) :]), piece
+
+
+def _unpack(
+    pieces: jax.Array, piece: list[Label], move: Move, innermost: int, order: list[int]
+) -> jax.Array:
+    """Puts the pieces end to end along the dimensions that gave up their axes."""
+    group = sum(move.given, ())
+    block = pieces.reshape(*map(lax.axis_size, group), *pieces.shape[1:])
+    labels: list[Label] = []
+    for dim in order:
+        labels += [*move.given[dim], dim]
+    if None in piece:
+        labels.insert(labels.index(innermost) + 1, None)
+    block = _arranged(block, [*group, *piece], labels)
+    if None in piece:
+        position = labels.index(innermost)
+        block = merge(block, position, block.shape[position] * _TILE)
+    for position, dim in enumerate(order):
+        for count in reversed(range(len(move.given[dim]))):
+            remaining = move.kept[dim] + move.given[dim][:count]
+            block = merge(block, position + count, -(-move.shape[dim] // lax.axis_size(remaining)))
+    return _arranged(block, order, range(block.ndim))
+
+
+def _arranged(block: jax.Array, labels: Sequence[Label], order: Sequence[Label]) -> jax.Array:
+    return block.transpose([labels.index(label) for label in order])
