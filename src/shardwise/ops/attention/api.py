@@ -1,0 +1,224 @@
+"""`dot_product_attention`: JAX's signature, the checks, and the way to the partitioned passes."""
+
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from shardwise.ops.attention import heads, kernels, passes
+from shardwise.ops.attention.ring import Operands, Options
+from shardwise.shardings.out_sharding import OutSharding, finish, resolve
+
+# What JAX's attention puts in place of a masked score, and so its residual for a masked row.
+_MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cpu", "cudnn"] | None = None,
+    return_residual: bool = False,
+    out_sharding: OutSharding | tuple[OutSharding, OutSharding] = None,
+) -> Any:
+    """Scaled dot-product attention at any sharding, with memory linear in the sequence.
+
+    It takes the arguments of `jax.nn.dot_product_attention` and gives its results. Prefer it when
+    the sequence is long or split, or on a CPU. It never stores the matrix of scores.
+
+    Splitting the batch and the heads needs no collective. That holds with fewer key heads than
+    devices too, except that the gradient of a shared head is summed. When the sequences are split,
+    keys and values go round a ring of permutes and are not gathered. Wholly masked blocks are
+    skipped, and a short window goes only as far round as it reaches. Pass tokens in their natural
+    order: causal work is balanced across the devices for you, provided that each holds an even
+    number of tokens and there is no bias or mask.
+
+    A query that may see no key gets zeros and no gradient, where JAX gives it the mean of the
+    values. There is no forward mode (`jax.jvp`), and a second derivative is not linear in memory.
+
+    For Flax's `nnx.MultiHeadAttention` without dropout, pass this as `attention_fn`::
+
+        def attention_fn(q, k, v, mask=None, is_causal=False, **_):
+            mask = None if mask is None else mask != 0  # Flax's masks are floats
+            return sw.dot_product_attention(q, k, v, mask=mask, is_causal=is_causal)
+
+    Args:
+        query: `(batch, queries, heads, features)`, or the same without the batch.
+        key: `(batch, keys, key_heads, features)`, or the same without the batch. Each key head
+            serves `heads // key_heads` consecutive query heads.
+        value: Shaped like `key`. All three have one floating dtype, and may be sharded differently.
+        bias: Added to the scores. It broadcasts to `(batch, heads, queries, keys)`. A device needs
+            its last dimension whole.
+        mask: Boolean, true where a query may see a key, and otherwise like `bias`.
+        scale: Multiplies the scores. The default is `features ** -0.5`.
+        is_causal: Whether query i sees only keys 0 to i.
+        query_seq_lengths: int32 of shape `(batch,)`. Queries past the length give zeros.
+        key_value_seq_lengths: int32 of shape `(batch,)`. Keys past the length are not seen.
+        local_window_size: `(left, right)`, or one number for both: query i sees only keys
+            `i - left` to `i + right`.
+        implementation: The kernel on each device: `"cpu"` for the C++ custom call, `"cudnn"`, or
+            `"xla"` for plain JAX. By default, the best for the platform being compiled for.
+        return_residual: Whether to return the log-sum-exp of the scores too. As in JAX, it has the
+            queries' dtype, and no gradient flows through it.
+        out_sharding: A `PartitionSpec`, `NamedSharding` or `Format` for the output, or with
+            `return_residual` a pair of them. By default the output follows `query`, and the
+            residual follows the output.
+
+    Returns:
+        The output, shaped like `query`. With `return_residual`, the pair of it and the residual,
+        of shape `query.shape[:-1]`.
+
+    Raises:
+        ValueError: If the shapes, the dtypes or the options do not fit together.
+
+    Example:
+        >>> mesh = jax.make_mesh((2, 4), ("batch", "sequence"))
+        >>> sharding = NamedSharding(mesh, P("batch", "sequence"))
+        >>> q = k = v = jax.device_put(jnp.ones((2, 64, 3, 16)), sharding)
+        >>> set(sw.explain(sw.dot_product_attention, q, k, v).kinds)
+        {'collective-permute'}
+    """
+    given = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths
+    x = Operands._make(None if array is None else jnp.asarray(array) for array in given)
+    _check_queries_and_keys(x)
+    _check_masking(x)
+    if implementation not in kernels.IMPLEMENTATIONS:
+        raise ValueError(
+            f"implementation must be one of {kernels.IMPLEMENTATIONS}, but got {implementation!r}."
+        )
+
+    shapes = x.query.shape, x.query.shape[:-1]
+    x = Operands._make([*map(_four_dimensional, x[:5]), *x[5:]])
+    x, scale = _with_static_scale(x, scale)
+    options = Options(scale, bool(is_causal), _window(local_window_size), implementation)
+    asked = _one_for_each_result(out_sharding, return_residual)
+    wishes = _wishes(asked, shapes, x)
+    out, lse = passes.attend(x, options, heads.repeats_needed(x.query, x.key, wishes[0]), wishes)
+
+    out = finish(_without_batch(out, shapes[0]), asked[0], jax.tree.leaves(x))
+    if not return_residual:
+        return out
+    lse = jnp.maximum(jax.lax.stop_gradient(lse), _MASKED_SCORE).astype(out.dtype)
+    return out, finish(_without_batch(lse, shapes[1]), asked[1], jax.tree.leaves(x))
+
+
+def _with_static_scale(x: Operands, scale: Any) -> tuple[Operands, float]:
+    """The kernels take a constant, so a traced scale goes into the queries."""
+    if np.ndim(scale):
+        raise ValueError(f"scale must be one number, but got shape {np.shape(scale)}.")
+    if isinstance(scale, jax.core.Tracer):
+        return x._replace(query=(x.query * scale).astype(x.query.dtype)), 1.0
+    return x, x.query.shape[-1] ** -0.5 if scale is None else float(scale)
+
+
+def _four_dimensional(array: Any) -> Any:
+    return array if array is None or array.ndim == 4 else array[(None,) * (4 - array.ndim)]
+
+
+def _without_batch(result: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return result.squeeze(range(result.ndim - len(shape))) if result.shape != shape else result
+
+
+def _check_queries_and_keys(x: Operands) -> None:
+    shapes = f"Got query {x.query.shape}, key {x.key.shape} and value {x.value.shape}."
+    if not all(2 <= array.ndim <= 4 for array in (x.query, x.key, x.value)):
+        raise ValueError(
+            "query, key and value must be (batch, tokens, heads, features), or the same without "
+            f"the batch. For more batch dimensions, reshape or use jax.vmap. {shapes}"
+        )
+    query, key, value = ((1, 1, *array.shape)[-4:] for array in (x.query, x.key, x.value))
+    if key != value:
+        raise ValueError(f"key and value must have one shape. {shapes}")
+    if query[0] != key[0]:
+        raise ValueError(f"query and key must have one batch size. {shapes}")
+    if query[3] != key[3] or not key[3]:
+        raise ValueError(f"query and key must have one number of features, above 0. {shapes}")
+    if not (query[2] and key[2]) or query[2] % key[2]:
+        raise ValueError(
+            f"The query heads ({query[2]}) must be a positive multiple of the key heads "
+            f"({key[2]}). Heads come after tokens: (batch, tokens, heads, features). {shapes}"
+        )
+    dtypes = [array.dtype.name for array in (x.query, x.key, x.value)]
+    if len(set(dtypes)) > 1 or dtypes[0] not in ("float16", "bfloat16", "float32", "float64"):
+        raise ValueError(
+            "query, key and value must all be float16, bfloat16, float32 or float64, and the same, "
+            f"but they are {', '.join(dtypes)}. Convert them with astype."
+        )
+
+
+def _check_masking(x: Operands) -> None:
+    batch, queries, query_heads, _ = (1, 1, *x.query.shape)[-4:]
+    scores = batch, query_heads, queries, (1, 1, *x.key.shape)[-3]
+    for name, array in [("bias", x.bias), ("mask", x.mask)]:
+        if array is None:
+            continue
+        sizes = zip(array.shape[::-1], scores[::-1], strict=False)
+        if array.ndim > 4 or any(size not in (1, full) for size, full in sizes):
+            raise ValueError(
+                f"{name} must broadcast to (batch, heads, queries, keys) = {scores}, but its shape "
+                f"is {array.shape}. Put a 1 for each dimension that it does not vary along."
+            )
+    if x.bias is not None and jnp.iscomplexobj(x.bias):
+        raise ValueError(f"bias must be real, but it is {x.bias.dtype}.")
+    if x.mask is not None and x.mask.dtype != bool:
+        raise ValueError(
+            f"mask must be boolean, but it is {x.mask.dtype}. Convert it with astype(bool), or "
+            "pass an additive mask as bias."
+        )
+    lengths = {"query_seq_lengths": x.query_lengths, "key_value_seq_lengths": x.key_lengths}
+    for name, array in lengths.items():
+        if array is not None and (array.shape != (batch,) or array.dtype != jnp.int32):
+            raise ValueError(
+                f"{name} must be int32 of shape ({batch},), a length for each sequence, but it is "
+                f"{array.dtype} of shape {array.shape}."
+            )
+
+
+def _window(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    try:
+        left, right = (size, size) if np.ndim(size) == 0 else size
+        return operator.index(left), operator.index(right)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "local_window_size must be an integer or a pair (left, right) of them, known while "
+            f"tracing, but got {size!r}. For a window that is traced, pass a mask."
+        ) from None
+
+
+def _one_for_each_result(out_sharding: Any, return_residual: bool) -> tuple[Any, Any]:
+    if not (return_residual and isinstance(out_sharding, tuple | list)):
+        return out_sharding, None
+    if len(out_sharding) != 2:
+        raise ValueError(
+            "With return_residual, out_sharding must be the output's sharding, or a pair of it and "
+            f"the residual's, but got {out_sharding!r}."
+        )
+    return out_sharding[0], out_sharding[1]
+
+
+def _wishes(asked: tuple[Any, Any], shapes: tuple[Any, Any], x: Operands) -> passes.Wishes:
+    """The shardings asked of the batched results. The residual follows the output by default."""
+
+    def batched(wish: NamedSharding | None) -> NamedSharding | None:
+        added = [None] * (4 - len(shapes[0]))
+        return wish and wish.update(spec=PartitionSpec(*added, *wish.spec))
+
+    operands = jax.tree.leaves(x)
+    out, lse = (batched(resolve(*pair, operands)) for pair in zip(asked, shapes, strict=True))
+    if lse is None and out is not None:
+        lse = out.update(spec=PartitionSpec(*out.spec[:3]))
+    return out, lse

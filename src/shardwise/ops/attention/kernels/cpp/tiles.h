@@ -1,0 +1,179 @@
+// A tile of attention scores, as the forward and backward passes both compute it.
+//
+// A tile is stored transposed: one row for each key, one lane for each query. The softmax then
+// works down the columns, and never has to combine the lanes of a vector.
+#pragma once
+
+#include "simd.h"
+
+namespace shardwise {
+
+constexpr Index kQueryTile = 64, kKeyTile = 192;
+
+// How to index a (batch, head, query, key) array. A broadcast dimension has a step of 0.
+struct Steps {
+  Index batch, head, query, key;
+};
+
+// The visible scores of one batch entry: see `Block` in block.py.
+struct Band {
+  int32_t queries, keys, lowest, highest;
+};
+
+struct Range {
+  Index begin, end;
+
+  Index Size() const { return end - begin; }
+  Range Within(Range r) const { return {std::max(begin, r.begin), std::min(end, r.end)}; }
+};
+
+struct Attention {
+  Index batch, queries, keys, key_heads, group, features;
+  float scale;
+  Input query, key, value, bias;  // bias.data and mask are null when absent
+  const uint8_t* mask;
+  Steps bias_steps, mask_steps;
+  const Band* bands;
+
+  Index Rows() const { return queries * group; }  // of one key head: see `Head`
+  Index TileRows() const { return std::min(kQueryTile, Rows()); }
+  Index TileKeys() const { return std::min(kKeyTile, keys); }
+};
+
+// One key head of one batch entry. Its "rows" are the queries of all the heads that read it, in
+// the order (query, head), so that those heads share each tile of keys.
+struct Head {
+  const Attention& a;
+  Index batch, key_head;
+
+  const Band& band() const { return a.bands[batch]; }
+  Index Query(Index row) const { return row / a.group; }
+  Index QueryHead(Index row) const { return key_head * a.group + row % a.group; }
+  Range LiveRows() const { return {0, std::min<Index>(band().queries, a.queries) * a.group}; }
+
+  // Offsets into a (B, T, N) array, a (B, S, K, H) array, and a bias or mask.
+  Index RowOffset(Index row) const {
+    return (batch * a.queries + Query(row)) * a.key_heads * a.group + QueryHead(row);
+  }
+  Index KeyOffset(Index key) const {
+    return ((batch * a.keys + key) * a.key_heads + key_head) * a.features;
+  }
+  Index ScoreOffset(Steps s, Index row, Index key) const {
+    return batch * s.batch + QueryHead(row) * s.head + Query(row) * s.query + key * s.key;
+  }
+
+  Range KeysSeenBy(Range rows) const {
+    if (rows.Size() <= 0) return {0, 0};
+    const Range keys{Query(rows.begin) + band().lowest, Query(rows.end - 1) + band().highest + 1};
+    return keys.Within({0, std::min<Index>(band().keys, a.keys)});
+  }
+
+  void ReadKeys(const Input& from, Range keys, Vectors to) const {
+    for (Index j = 0; j < keys.Size(); ++j) from.Read(KeyOffset(keys.begin + j), a.features, to[j]);
+  }
+
+  // Reads `rows` of a (B, T, N, H) array times `factor`, both as they are and transposed.
+  void ReadRows(const Input& from, Range rows, float factor, Vectors to, Vectors transposed) const {
+    for (Index i = 0; i < rows.Size(); ++i) {
+      from.Read(RowOffset(rows.begin + i) * a.features, a.features, to[i]);
+      for (Index v = 0; v < to.width; ++v) to[i][v] *= factor;
+    }
+    Transpose(to, rows.Size(), a.features, transposed);
+  }
+};
+
+// Computes tiles of scores for one head, in memory that it reuses.
+class Scores : public Scratch {
+ public:
+  explicit Scores(const Head& head)
+      : Scratch(head.a.TileKeys(), head.a.TileRows()),
+        head_(head),
+        staged_(head.a.bias.data || head.a.mask ? head.a.TileRows() : 0, head.a.TileKeys()),
+        turned_(head.a.bias.data || head.a.mask ? head.a.TileKeys() : 0, head.a.TileRows()) {}
+
+  // `key` holds `keys`, and `query` holds `rows`, scaled and transposed. A masked score is -inf.
+  // Returns false, having computed nothing, if they all are.
+  bool Compute(Range rows, Range keys, Vectors query, Vectors key) {
+    if (keys.Size() <= 0) return false;
+    const Attention& a = head_.a;
+    const Index width = CeilDiv(rows.Size(), kLanes);
+    const Shown shown = a.mask ? ShownByMask(rows, keys) : Shown::kAll;
+    if (shown == Shown::kNone) return false;
+    Multiply(Write::kSet, *this, key.AsScalars(), query, keys.Size(), width, a.features);
+    if (a.bias.data) {
+      Combine(
+          rows, keys, a.bias_steps, [&](Index at, Index n, Vec* to) { a.bias.Read(at, n, to); },
+          [](Vec score, Vec bias) { return score + bias; });
+    }
+    if (shown == Shown::kSome) {
+      Combine(
+          rows, keys, a.mask_steps, [&](Index at, Index n, Vec* to) { Widen(a.mask + at, n, to); },
+          [](Vec score, Vec mask) { return (IntVec)mask != 0 ? score : Splat(-kInfinity); });
+    }
+    HideOutsideBand(rows, keys);
+    return true;
+  }
+
+ private:
+  enum class Shown { kNone, kSome, kAll };
+
+  Shown ShownByMask(Range rows, Range keys) const {
+    const Steps steps = head_.a.mask_steps;
+    const Index count = steps.key ? keys.Size() : 1;
+    bool any = false, all = true;
+    for (Index row = rows.begin; row < rows.end && (all || !any); ++row) {
+      const uint8_t* mask = head_.a.mask + head_.ScoreOffset(steps, row, keys.begin);
+      all = all && !std::memchr(mask, 0, count);
+      any = any || mask[0] || std::memcmp(mask, mask + 1, count - 1);
+    }
+    return all ? Shown::kAll : any ? Shown::kSome : Shown::kNone;
+  }
+
+  static void Widen(const uint8_t* mask, Index count, Vec* to) {
+    std::copy_n(mask, count, reinterpret_cast<int32_t*>(to));
+  }
+
+  // Replaces each score with f(score, x), for the x that `read` fetches from a bias or mask.
+  template <typename Read, typename F>
+  void Combine(Range rows, Range keys, Steps steps, Read read, F f) {
+    const Index count = steps.key ? keys.Size() : 1;
+    for (Index i = 0; i < rows.Size(); ++i) {
+      read(head_.ScoreOffset(steps, rows.begin + i, keys.begin), count, staged_[i]);
+    }
+    Transpose(staged_, rows.Size(), count, turned_);
+    for (Index j = 0; j < keys.Size(); ++j) {
+      for (Index v = 0; v * kLanes < rows.Size(); ++v) {
+        (*this)[j][v] = f((*this)[j][v], turned_[steps.key ? j : 0][v]);
+      }
+    }
+  }
+
+  void HideOutsideBand(Range rows, Range keys) {
+    const Band& band = head_.band();
+    if (keys.begin - head_.Query(rows.end - 1) >= band.lowest &&
+        keys.end - 1 - head_.Query(rows.begin) <= band.highest) {
+      return;
+    }
+    for (Index v = 0; v * kLanes < rows.Size(); ++v) {
+      IntVec distance;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        distance[lane] = keys.begin - head_.Query(rows.begin + v * kLanes + lane);
+      }
+      for (Index j = 0; j < keys.Size(); ++j, distance += 1) {
+        const Vec score = distance < band.lowest ? Splat(-kInfinity) : (*this)[j][v];
+        (*this)[j][v] = distance > band.highest ? Splat(-kInfinity) : score;
+      }
+    }
+  }
+
+  const Head& head_;
+  Scratch staged_, turned_;
+};
+
+// How many rows a task takes when so many are left to do. More of them share each tile of keys
+// that it reads; fewer keep all the threads busy to the end.
+inline Index RowsInTask(Index left, Index threads) {
+  return kQueryTile * std::clamp<Index>(left / kQueryTile / (3 * threads), 1, 16);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,97 @@
+"""The local kernel for CPUs: XLA FFI calls into the C++ in `cpp/`."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardwise.ops.attention.kernels import build
+from shardwise.ops.attention.kernels.block import Backward, Block, Gradients, vary_alike
+
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+_TARGETS = ("attention_forward", "attention_backward", "paged_attention")
+_ABSENT = (0,)  # the shape that stands for no bias, mask or dbias
+_CURE = "Install g++ or clang++, or name a C++17 compiler in the environment variable CXX."
+_first_use = threading.Lock()
+
+
+@functools.cache
+def _register() -> str | None:
+    """Builds and registers the handlers, once. Returns the reason if it cannot."""
+    try:
+        library = build.load()
+    except build.BuildError as error:
+        return str(error)
+    for target in _TARGETS:
+        handler = jax.ffi.pycapsule(getattr(library, f"shardwise_{target}"))
+        jax.ffi.register_ffi_target(f"shardwise_{target}", handler, platform="cpu")
+    return None
+
+
+def _failure() -> str | None:
+    with _first_use:
+        return _register()
+
+
+@functools.cache
+def _warn_once(failure: str) -> None:
+    warnings.warn(
+        f"Shardwise cannot build its CPU attention kernel, so a slower one in plain JAX runs "
+        f"instead: {failure}. {_CURE}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def usable(query: jax.Array) -> bool:
+    """Whether this kernel can serve `query`. Warns once if only the library is missing."""
+    if query.dtype not in DTYPES:
+        return False
+    failure = _failure()
+    if failure and jax.default_backend() == "cpu":
+        _warn_once(failure)
+    return not failure
+
+
+def require(query: jax.Array) -> None:
+    if query.dtype not in DTYPES:
+        raise ValueError(
+            f'implementation="cpu" takes float32, bfloat16 or float16, not {query.dtype}. '
+            "Leave implementation out to get a kernel that takes it."
+        )
+    if failure := _failure():
+        raise RuntimeError(f'implementation="cpu" cannot be built: {failure}. {_CURE}')
+
+
+def call(
+    target: str, operands: Sequence[jax.Array], shapes: Sequence[tuple[int, ...]], scale: float
+) -> list[jax.Array]:
+    """Calls a handler that gives float32 results of these shapes."""
+    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    # "sequential", since the other methods would copy whichever operands are not batched.
+    handler = jax.ffi.ffi_call(f"shardwise_{target}", types, vmap_method="sequential")
+    return vary_alike((list(handler(*operands, scale=np.float32(scale))), operands))[0]
+
+
+def _operands(block: Block) -> list[jax.Array]:
+    if block.bias is not None and block.bias.dtype not in DTYPES:
+        block = block._replace(bias=block.bias.astype(jnp.float32))
+    return vary_alike([jnp.zeros(_ABSENT, jnp.float32) if x is None else x for x in block])
+
+
+def forward(block: Block, scale: float) -> tuple[jax.Array, jax.Array]:
+    shape = block.query.shape
+    out, lse = call("attention_forward", _operands(block), [shape, shape[:3]], scale)
+    return out, lse
+
+
+def backward(block: Block, known: Backward, scale: float, with_dbias: bool) -> Gradients:
+    shapes = [block.query.shape, block.key.shape, block.value.shape]
+    shapes.append(block.bias.shape if with_dbias and block.bias is not None else _ABSENT)
+    dq, dk, dv, dbias = call("attention_backward", [*_operands(block), *known], shapes, scale)
+    return dq, dk, dv, dbias if with_dbias else None
