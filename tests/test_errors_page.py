@@ -1,0 +1,412 @@
+"""Reproduces every message that book/errors.md quotes, under the heading that quotes it."""
+
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardwise as sw
+from scripts.versions import ROOT
+from shardwise._compat import HAS_GSPMD
+from tests.helpers import assert_close, make_mesh, put, random
+
+PAGE = (ROOT / "book" / "errors.md").read_text(encoding="utf-8")
+QUOTED = {
+    heading: re.findall(r"^> `(.+)`$", body, re.M)
+    for heading, body in re.findall(r"^### (.+)\n((?:(?!#).*\n)*)", PAGE, re.M)
+}
+REPRODUCTIONS = {}
+IS_OLDEST = jax.__version_info__ < (0, 11)
+
+
+def reproduces(heading, unless=False, because=""):
+    """Registers a generator of texts, one for each of the heading's quotations."""
+
+    def register(reproduction):
+        REPRODUCTIONS[heading] = pytest.param(
+            heading, reproduction, marks=pytest.mark.skipif(unless, reason=because), id=heading
+        )
+        return reproduction
+
+    return register
+
+
+def raised(fn, *args, **kwargs):
+    with pytest.raises(Exception) as caught:
+        jax.block_until_ready(fn(*args, **kwargs))
+    return f"{caught.type.__name__}: {caught.value}"
+
+
+def last_words(script):
+    """What a process that runs the script prints, and what a shell would say of its death."""
+    prelude = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        import jax, numpy as np
+        from jax.experimental.custom_partitioning import custom_partitioning
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 8)
+        mesh = jax.make_mesh((2, 4), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
+        x = jax.device_put(np.ones((8, 8, 8)), jax.NamedSharding(mesh, jax.P("x", "y")))
+        op = custom_partitioning(lambda x: x)
+        def running(per_device):
+            return lambda mesh, args, out: (mesh, per_device, out.sharding, (args[0].sharding,))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert done.returncode != 0
+    return done.stderr + (signal.strsignal(-done.returncode) if done.returncode < 0 else "")
+
+
+def auto():
+    return make_mesh(AxisType.Auto, x=2, y=4)
+
+
+def explicit():
+    return make_mesh(AxisType.Explicit, x=2, y=4)
+
+
+def operands(mesh=None, x=("x", None), w=(None, "y")):
+    mesh = mesh or auto()
+    return put(random(16, 32), mesh, P(*x)), put(random(32, 24), mesh, P(*w))
+
+
+def split_along_k(mesh):
+    return operands(mesh, (None, "y"), ("y", None))
+
+
+def matmul(kernel=None, per_device=None, edit=None, rule="m k, k n -> m n", **options):
+    """A sound hand-written matmul, until one of the arguments breaks it."""
+
+    def partition(mesh, arg_shapes, result_shape):
+        m, k = arg_shapes[0].sharding.spec
+        _, n = arg_shapes[1].sharding.spec
+        x, w, result = (NamedSharding(mesh, P(*spec)) for spec in ((m, k), (k, n), (m, n)))
+        shardings = edit(result, (x, w)) if edit else (result, (x, w))
+        return mesh, per_device or (lambda x, w: lax.psum(x @ w, k or ())), *shardings
+
+    op = custom_partitioning(kernel or (lambda x, w: x @ w))
+    op.def_partition(partition, sharding_rule=rule, **options)
+    return op
+
+
+def raised_by_matmul(**faults):
+    return raised(jax.jit(matmul(**faults)), *operands())
+
+
+@reproduces("A host callback in the per-device function")
+def _():
+    yield last_words("""
+        def chatty(x):
+            jax.debug.print("{}", x.sum())
+            return x
+        op.def_partition(running(chatty), sharding_rule="i j k -> i j k")
+        jax.jit(op)(x).block_until_ready()
+    """)
+
+
+@reproduces("An exception in infer or propagate", not HAS_GSPMD, "this JAX has no GSPMD")
+def _():
+    output = last_words("""
+        jax.config.update("jax_use_shardy_partitioner", False)
+        op.def_partition(running(lambda x: x), infer_sharding_from_operands=lambda *_: None)
+        jax.jit(op)(x)
+    """)
+    yield from [output] * 3
+
+
+@reproduces("Any exception in the callback")
+def _():
+    yield raised_by_matmul(per_device=lambda x, w: 1 / 0)
+
+
+@reproduces("A block of the wrong shape")
+def _():
+    yield raised_by_matmul(per_device=lambda x, w: x)
+
+
+@reproduces("A spec in place of a sharding")
+def _():
+    yield raised_by_matmul(edit=lambda result, operands: (result.spec, operands))
+
+
+@reproduces("Operand shardings that are not a tuple")
+def _():
+    yield raised_by_matmul(edit=lambda result, operands: (result, list(operands)))
+
+
+@reproduces("One axis on two dimensions")
+def _():
+    yield raised(jax.jit(matmul()), *operands(x=("y", None)))
+
+
+@reproduces("A sharding with no spec")
+def _():
+    specs = {"in_specs": (P("x"), P()), "out_specs": P("x")}
+    mapped = jax.shard_map(matmul(), mesh=auto(), axis_names={"x"}, check_vma=False, **specs)
+    yield raised(jax.jit(mapped), *operands())
+
+
+@reproduces("A split over part of an axis")
+def _():
+    flat, w = put(random(64), auto(), P("y")), put(random(32, 24), auto(), P())
+    yield raised(jax.jit(lambda x, w: matmul()(x.reshape(2, 32), w)), flat, w)
+
+
+@reproduces("Callbacks and no rule")
+def _():
+    yield raised_by_matmul(rule=None, infer_sharding_from_operands=lambda *_: None)
+
+
+@reproduces("A rule that does not fit the operands")
+def _():
+    yield raised_by_matmul(rule="mk,kn->mn")
+    yield raised_by_matmul(rule="m k -> m n")
+
+
+@reproduces("Factors declared out of order")
+def _():
+    yield raised_by_matmul(need_replication_factors=("n", "m"))
+
+
+@reproduces("A compound factor with no size")
+def _():
+    yield raised(matmul, rule="(h g) k, k n -> (h g) n")
+
+
+@reproduces("A compound factor of size 1")
+def _():
+    yield raised_by_matmul(rule="(h g) k, k n -> (h g) n", h=16, g=1)
+
+
+@reproduces("A factor twice in one array")
+def _():
+    yield raised_by_matmul(rule="m m, k n -> m n")
+
+
+@reproduces("A reduction factor in a result")
+def _():
+    yield raised_by_matmul(reduction_factors=("m",))
+
+
+@reproduces("Differentiating the op")
+def _():
+    yield raised(jax.vjp, matmul(), *operands())
+
+
+@reproduces("Mapping the op")
+def _():
+    yield raised(jax.vmap(matmul()), random(2, 16, 32), random(2, 32, 24))
+
+
+def unregistered(x):
+    return jax.ffi.ffi_call("unregistered", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+
+@reproduces("Transforming a custom call or a composite")
+def _():
+    yield raised(jax.jit(jax.grad(unregistered)), 1.0)
+    yield raised(jax.vmap(unregistered), random(2))
+    yield raised(jax.grad(lax.composite(lambda x: 2 * x, "my.double")), 1.0)
+
+
+def identity_with_backward(backward):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))
+    return identity
+
+
+@reproduces("Forward mode through a `custom_vjp`")
+def _():
+    yield raised(jax.jacfwd(identity_with_backward(lambda g: g)), 1.0)
+
+
+@reproduces("A kernel that closes over an array")
+def _():
+    bias = jnp.arange(24.0)
+    text = raised_by_matmul(kernel=lambda x, w: x @ w + bias)
+    assert text == "AssertionError: "
+    yield text
+
+
+@reproduces("A traced or keyword-only argument")
+def _():
+    yield raised(jax.jit(custom_partitioning(lambda x, s: s * x, static_argnums=(1,))), 1.0, 2.0)
+    yield raised(custom_partitioning(lambda x, *, s: s * x), 1.0, s=2.0)
+
+
+@reproduces("A collective in the kernel")
+def _():
+    yield raised_by_matmul(kernel=lambda x, w: lax.psum(x @ w, "y"))
+
+
+@reproduces("An ambiguous result")
+def _():
+    yield raised(jax.jit(matmul()), *split_along_k(explicit()))
+
+
+def opaque(x, w):
+    return jnp.zeros((16, 24))
+
+
+@reproduces("The per-device function under `jax.set_mesh`", IS_OLDEST, "it works on this JAX")
+def _():
+    with jax.set_mesh(explicit()):
+        doubled = matmul(per_device=lambda x, w: 2 * (x @ w))
+        texts = [raised(jax.jit(doubled), *operands(explicit()))]
+        texts += [raised(jax.jit(matmul(opaque)), *split_along_k(explicit()))]
+    yield from texts
+
+
+@reproduces("An operand that does not fit a `shard_map`")
+def _():
+    mapped = jax.shard_map(jnp.sin, mesh=explicit(), in_specs=P("x"), out_specs=P("x"))
+    yield raised(mapped, put(random(8), explicit(), P("y")))
+
+
+@reproduces("A missing sum in a `shard_map`")
+def _():
+    mapped = jax.shard_map(jnp.sum, mesh=auto(), in_specs=P("y"), out_specs=P())
+    yield raised(jax.jit(mapped), random(8))
+
+
+@reproduces("A cotangent with another sharding")
+def _():
+    identity = identity_with_backward(lambda g: jax.reshard(g, NamedSharding(explicit(), P())))
+    x = put(random(8), explicit(), P("y"))
+    yield raised(jax.vjp(identity, x)[1], x)
+
+
+@reproduces("No mesh in context")
+def _():
+    yield raised(jax.jit(lambda x: jax.reshard(x, NamedSharding(explicit(), P("x")))), random(8))
+
+
+@reproduces("Two meshes")
+def _():
+    other = make_mesh(AxisType.Auto, a=4, b=2)
+    yield raised(jax.jit(matmul()), operands()[0], put(random(32, 24), other, P("a")))
+
+
+@reproduces("A logical axis")
+def _():
+    yield raised(NamedSharding, auto(), P("batch"))
+
+
+@reproduces("A size that the axes do not divide")
+def _():
+    yield raised(put, random(10), auto(), P("y"))
+
+
+@reproduces("A permute over axes out of order", IS_OLDEST, "this JAX raises nothing")
+def _():
+    spec = P(("x", "y"))
+    mapped = jax.shard_map(
+        lambda x: lax.ppermute(x, ("y", "x"), [(0, 1)]), mesh=auto(), in_specs=spec, out_specs=spec
+    )
+    yield raised(jax.jit(mapped), random(8))
+
+
+@reproduces("Too few devices")
+def _():
+    yield raised(jax.make_mesh, (4, 64), ("x", "y"))
+    yield raised(jax.config.update, "jax_num_cpu_devices", 256)
+
+
+@reproduces("Export, and abstract meshes")
+def _():
+    yield raised(jax.export.export(jax.jit(matmul())), *operands())
+    whole = NamedSharding(auto().abstract_mesh, P())
+    abstract = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands())
+    yield raised(jax.jit(matmul()).trace(*abstract).lower, lowering_platforms=("cpu",))
+
+
+@reproduces("Inside your own primitive")
+def _():
+    primitive = Primitive("mine")
+    primitive.def_abstract_eval(lambda x, w: x.update(shape=(16, 24)))
+    mlir.register_lowering(primitive, mlir.lower_fun(matmul(), multiple_results=False))
+    yield raised(jax.jit(primitive.bind), *operands())
+
+
+@reproduces("A custom call with no handler")
+def _():
+    yield raised(jax.jit(unregistered), random(2))
+
+
+@reproduces("The gradient of a split real FFT")
+def _():
+    yield last_words("""
+        fft, c = jax.numpy.fft, np.ones((8, 8, 5))
+        loss = lambda x: (fft.irfftn(fft.rfftn(x) * c) ** 2).sum()
+        jax.jit(jax.grad(loss))(x).block_until_ready()
+    """)
+
+
+@reproduces("A reshard that gathers everything")
+def _():
+    yield last_words("""
+        eighths = jax.device_put(x, jax.NamedSharding(mesh, jax.P(("x", "y"))))
+        jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P(None, "y", "x")))(eighths)
+        raise SystemExit(1)
+    """)
+
+
+@reproduces("A malformed rule")
+def _():
+    yield raised(sw.Rule, "m k, k n -> m n)")
+
+
+@reproduces("Operands that do not fit the rule")
+def _():
+    yield raised(sw.partitioned("i j -> i j")(jnp.sin), random(8))
+
+
+@reproduces("A kernel that does not fit the rule")
+def _():
+    yield raised(sw.partitioned("i -> i")(lambda x: jnp.zeros(8)), put(random(8), auto(), P("y")))
+
+
+@reproduces("An op that runs whole")
+def _():
+    with pytest.warns(UserWarning) as caught:
+        jax.export.export(jax.jit(lambda x, w: sw.matmul(x, w)))(*operands())
+    yield f"UserWarning: {caught[0].message}"
+
+
+@reproduces("A verdict from `sw.check`")
+def _():
+    yield raised(sw.check, sw.partitioned("i -> i")(lambda x: x[::-1]), random(8), mesh=auto())
+
+
+@pytest.mark.parametrize(("heading", "reproduction"), list(REPRODUCTIONS.values()))
+def test_the_quoted_messages_are_what_is_said(heading, reproduction):
+    for quotation, text in zip(QUOTED[heading], reproduction(), strict=True):
+        assert re.search(".*".join(map(re.escape, quotation.split("..."))), text), text
+
+
+def test_every_quotation_has_a_reproduction():
+    assert set(QUOTED) == {*REPRODUCTIONS, "TPU"}  # which tpu/test_book.py reproduces
+    assert sum(map(len, QUOTED.values())) == len(re.findall(r"^>\s*\S", PAGE, re.M))
+
+
+def test_the_cure_for_a_mesh_that_leaks_into_the_per_device_function():
+    def per_device(x, w):
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return lax.psum(x @ w, "y")
+
+    x, w = split_along_k(explicit())
+    with jax.set_mesh(explicit()):
+        assert_close(jax.jit(matmul(opaque, per_device))(x, w), np.asarray(x) @ np.asarray(w))
