@@ -1,0 +1,30 @@
+name: CPU
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    name: ${{ matrix.targets }} (Python ${{ matrix.python }})
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", targets: test }
+          - { python: "3.12", targets: test }
+          - { python: "3.13", targets: test }
+          - { python: "3.13", targets: lint book }
+          - { python: "3.13", targets: test-tpu-compile test-install }
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.targets }}
