@@ -163,6 +163,9 @@ def _():
 def _():
     flat, w = put(random(64), auto(), P("y")), put(random(32, 24), auto(), P())
     yield raised(jax.jit(lambda x, w: matmul()(x.reshape(2, 32), w)), flat, w)
+    grouped = matmul(kernel=lambda q, k: q, rule="(n g) h, n h -> (n g) h", g=4)
+    q, k = put(random(8, 16), auto(), P("y")), put(random(2, 16), auto(), P())
+    yield raised(jax.jit(lambda q, k: grouped(q, 2 * k)), q, k)
 
 
 @reproduces("Callbacks and no rule")
@@ -173,7 +176,7 @@ def _():
 @reproduces("A rule that does not fit the operands")
 def _():
     yield raised_by_matmul(rule="mk,kn->mn")
-    yield raised_by_matmul(rule="m k -> m n")
+    yield raised(jax.jit(matmul(lambda x, scale=2.0: scale * x, rule="m k -> m k")), operands()[0])
 
 
 @reproduces("Factors declared out of order")
