@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -26,6 +27,8 @@ from shardwise.shardings.specs import (
 
 Function = Callable[..., Sequence[jax.Array]]
 
+_exporting = ContextVar("exporting", default=False)
+
 
 def run_eagerly(*operands: Any, op: Op, wishes: Wishes) -> Sequence[jax.Array]:
     """A call on concrete arrays, whose shardings are known on every kind of axis."""
@@ -37,8 +40,21 @@ def run_eagerly(*operands: Any, op: Op, wishes: Wishes) -> Sequence[jax.Array]:
         return op.derive(_jitted, placement)(*operands)
 
 
+def is_exporting() -> bool:
+    """For a kernel: whether `jax.export` is lowering it, and so will refuse most custom calls."""
+    return _exporting.get()
+
+
 def lower(ctx: Any, *operands: Any, op: Op, wishes: Wishes) -> Any:
     """The lowering rule, which alone knows the platform and the number of devices."""
+    before = _exporting.set(ctx.module_context.lowering_parameters.for_export)
+    try:
+        return _lower(ctx, operands, op, wishes)
+    finally:
+        _exporting.reset(before)
+
+
+def _lower(ctx: Any, operands: Sequence[Any], op: Op, wishes: Wishes) -> Any:
     placement = typed_placement(op, ctx.avals_in, wishes)
     mesh = placement.mesh.abstract_mesh
     axis_context = ctx.module_context.axis_context
@@ -80,7 +96,7 @@ def warn_unpartitioned(op: Op, obstacle: str) -> None:
 def _obstacle_to_callbacks(ctx: Any, op: Op, inside_shard_map: bool) -> str | None:
     if "tpu" in ctx.module_context.platforms:
         return "on TPU"
-    if ctx.module_context.lowering_parameters.for_export:
+    if is_exporting():
         return "under jax.export"
     if inside_shard_map:
         return "inside a partly manual shard_map"

@@ -245,3 +245,46 @@ def test_it_serves_as_flaxs_attention_fn():
     out, kinds = run(lambda tokens: ours(tokens, mask=mask, is_causal=True), placed)
     assert_close(out, run(lambda tokens: theirs(tokens, mask=mask, is_causal=True), tokens)[0])
     assert kinds == {"collective-permute"}
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+@pytest.mark.parametrize("spec", [P("x"), P("x", "y")], ids=["one block", "ring"])
+def test_a_huge_bias_over_a_whole_row_gives_equal_weights(mesh, spec, implementation):
+    bias = np.zeros((QUERIES, KEYS), np.float32)
+    bias[[3, 8, 13]] = np.float32([[-1e9], [1e9], [-1e30]])
+    arrays = operands(bias=bias, key_value_seq_lengths=np.int32([KEYS, 29]))
+    assert_matches_jax(place(arrays, mesh, spec), implementation=implementation)
+
+
+@pytest.mark.parametrize("split", [("query",), ("query", "key", "value"), ("bias",)], ids=str)
+def test_gradients_of_replicated_operands_inside_a_shard_map(mesh, split):
+    arrays = operands(bias=random(BATCH, 1, QUERIES, KEYS))
+    tiled = {n: a if n in split else np.concatenate([a[:1]] * BATCH) for n, a in arrays.items()}
+    specs = {name: P("x") if name in split else P() for name in arrays}
+    given = {n: put(a if n in split else a[:1], mesh, specs[n]) for n, a in arrays.items()}
+
+    def mapped(**arrays):
+        attend = forward()
+        return jax.shard_map(attend, mesh=mesh, in_specs=(specs,), out_specs=P("x"))(arrays)
+
+    out, gradients = expected(tiled)
+    gradients = {n: g if n in split else g.sum(0, keepdims=True) for n, g in gradients.items()}
+    with jax.set_mesh(mesh):
+        assert_close(run(with_gradients(mapped), given)[0], (out, gradients))
+
+
+def test_a_traced_scale_does_not_overflow_float16():
+    arrays = operands()
+    arrays |= {"query": 3000 * arrays["query"], "key": 1e-4 * arrays["key"]}
+    arrays = {name: array.astype(np.float16) for name, array in arrays.items()}
+    out = jax.jit(lambda scale: sw.dot_product_attention(**arrays, scale=scale))(20.0)
+    wide = {name: array.astype(np.float32) for name, array in arrays.items()}
+    assert out.dtype == np.float16
+    assert_close(out.astype(np.float32), reference(**wide, scale=20.0), 1e-3)
+
+
+def test_a_blind_query_does_not_trip_debug_infs():
+    arrays = operands(query_seq_lengths=np.int32([3, QUERIES]))
+    with jax.debug_infs(True):
+        out = sw.dot_product_attention(**arrays)
+    assert_close(out, reference(**arrays))

@@ -173,3 +173,18 @@ def test_bad_input(position, change, message):
     step[position] = change(step[position])
     with pytest.raises(ValueError, match=message):
         sw.paged_attention(*step)
+
+
+def test_a_64_bit_index_does_not_wrap_round_to_a_page():
+    q, k, v, lengths, table = make_step()
+    wrapping, outside = table.astype(np.int64), table.copy()
+    wrapping[0, 1] += 2**32
+    outside[0, 1] = -1
+    expected = sw.paged_attention(q, k, v, lengths, outside)
+    np.testing.assert_array_equal(sw.paged_attention(q, k, v, lengths, wrapping), expected)
+
+
+def test_a_traced_scale_does_not_overflow_float16():
+    q, *rest = make_step(dtype=np.float16)
+    scaled = jax.jit(lambda scale: sw.paged_attention(q * 300, *rest, scale=scale))(300.0)
+    assert_close(scaled, dense((q * 300).astype(np.float32), *rest, scale=300.0), 2e-3)

@@ -10,7 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from shardwise.ops.attention import heads, kernels, passes
+from shardwise.ops.attention.kernels.block import vary_alike
 from shardwise.ops.attention.ring import Operands, Options
+from shardwise.ops.attention.scaling import with_static_scale
 from shardwise.shardings.out_sharding import OutSharding, finish, resolve
 
 # What JAX's attention puts in place of a masked score, and so its residual for a masked row.
@@ -43,7 +45,9 @@ def dot_product_attention(
     keys and values go round a ring of permutes and are not gathered. Wholly masked blocks are
     skipped, and a short window goes only as far round as it reaches. Pass tokens in their natural
     order: causal work is balanced across the devices for you, provided that each holds an even
-    number of tokens and there is no bias or mask.
+    number of tokens and there is no bias or mask. Nothing is padded, so a length that its mesh
+    axes do not divide, as after `q[:, :-1]` on Auto axes, is gathered. Keep the length, and hide
+    the spare tokens with the two `seq_lengths`.
 
     A query that may see no key gets zeros and no gradient, where JAX gives it the mean of the
     values. There is no forward mode (`jax.jvp`), and a second derivative is not linear in memory.
@@ -62,7 +66,8 @@ def dot_product_attention(
         bias: Added to the scores. It broadcasts to `(batch, heads, queries, keys)`. A device needs
             its last dimension whole.
         mask: Boolean, true where a query may see a key, and otherwise like `bias`.
-        scale: Multiplies the scores. The default is `features ** -0.5`.
+        scale: Multiplies the scores. The default is `features ** -0.5`. A traced one makes the
+            kernel work in float32, which cuDNN does not.
         is_causal: Whether query i sees only keys 0 to i.
         query_seq_lengths: int32 of shape `(batch,)`. Queries past the length give zeros.
         key_value_seq_lengths: int32 of shape `(batch,)`. Keys past the length are not seen.
@@ -101,7 +106,9 @@ def dot_product_attention(
 
     shapes = x.query.shape, x.query.shape[:-1]
     x = Operands._make([*map(_four_dimensional, x[:5]), *x[5:]])
-    x, scale = _with_static_scale(x, scale)
+    query, scale = with_static_scale(x.query, scale)
+    # In a shard_map, this is also what sums the gradient of an operand that is replicated.
+    x = vary_alike(x._replace(query=query))
     options = Options(scale, bool(is_causal), _window(local_window_size), implementation)
     asked = _one_for_each_result(out_sharding, return_residual)
     wishes = _wishes(asked, shapes, x)
@@ -112,15 +119,6 @@ def dot_product_attention(
         return out
     lse = jnp.maximum(jax.lax.stop_gradient(lse), _MASKED_SCORE).astype(out.dtype)
     return out, finish(_without_batch(lse, shapes[1]), asked[1], jax.tree.leaves(x))
-
-
-def _with_static_scale(x: Operands, scale: Any) -> tuple[Operands, float]:
-    """The kernels take a constant, so a traced scale goes into the queries."""
-    if np.ndim(scale):
-        raise ValueError(f"scale must be one number, but got shape {np.shape(scale)}.")
-    if isinstance(scale, jax.core.Tracer):
-        return x._replace(query=(x.query * scale).astype(x.query.dtype)), 1.0
-    return x, x.query.shape[-1] ** -0.5 if scale is None else float(scale)
 
 
 def _four_dimensional(array: Any) -> Any:

@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 from shardwise._reasons import because
 from shardwise.ops.attention.kernels import decode
 from shardwise.ops.attention.kernels.portable import or_zero
+from shardwise.ops.attention.scaling import with_static_scale
+from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import partitioned
 from shardwise.partitioning.rule import Rule
 from shardwise.shardings.known import known_sharding, mesh_in_effect
@@ -68,17 +70,17 @@ def paged_attention(
         >>> sw.paged_attention(q, pages, pages, lengths, page_indices).shape
         (2, 4, 32)
     """
-    q, *cache, lengths, page_indices = map(
-        jnp.asarray, (q, k_pages, v_pages, lengths, page_indices)
-    )
+    q, *cache = map(jnp.asarray, (q, k_pages, v_pages))
+    lengths, page_indices = map(_as_indices, (lengths, page_indices))
     _check(q, cache[0], cache[1], lengths, page_indices)
-    if scale is not None and np.ndim(scale):
-        raise ValueError(f"scale must be one number, but got shape {np.shape(scale)}.")
-    if isinstance(scale, jax.core.Tracer):
-        q, scale = (q * scale).astype(q.dtype), 1.0
-    scale = q.shape[2] ** -0.5 if scale is None else float(np.asarray(scale))
+    q, scale = with_static_scale(q, scale)
     grouped = _splits_between_groups(q, len(cache[0]))
     return paged_decode(q, *cache, lengths, page_indices, scale, grouped, out_sharding=out_sharding)
+
+
+def _as_indices(x: ArrayLike) -> jax.Array:
+    """Outside its 64-bit mode, JAX would narrow a NumPy array without saturating."""
+    return jnp.asarray(_int32(x) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x)
 
 
 def _check(q: Any, k_pages: Any, v_pages: Any, lengths: Any, page_indices: Any) -> None:
@@ -161,13 +163,14 @@ def _resplit(x: jax.Array, source: tuple[Axes, ...], target: tuple[Axes, ...]) -
     return x
 
 
-def _int32(x: jax.Array) -> jax.Array:
+def _int32(x: Any) -> Any:
     """Saturates, so that a huge index does not wrap round to a valid one."""
     ours, theirs = jnp.iinfo(jnp.int32), jnp.iinfo(x.dtype)
-    return jnp.clip(x, max(ours.min, theirs.min), min(ours.max, theirs.max)).astype(jnp.int32)
+    return x.clip(max(ours.min, theirs.min), min(ours.max, theirs.max)).astype(jnp.int32)
 
 
 @partitioned(_choose_rule, static_argnames=("scale", "grouped"))
+@standard_promotion()
 def paged_decode(
     q: jax.Array,
     k_pages: jax.Array,
@@ -210,19 +213,19 @@ def _attend(
     run_starts = _index(finer) * heads + jnp.arange(0, heads, math.gcd(heads, group))
     own_table = table - _index(page_axes) * pages
     step = decode.Step(q, k_pages, v_pages, lengths, own_table, _int32(run_starts // group))
-    out, lse = decode.attend(step, scale)
+    out, peak, total = decode.attend(step, scale)
     if page_axes:
-        out = _merge(out, lse[..., None], page_axes)
+        out = _merge(out, peak[..., None], total[..., None], page_axes)
 
     needed = jnp.arange(table.shape[1]) * page_size < lengths[:, None]
     missing = needed & ((table < 0) | (table >= pages * _size(page_axes)))
     broken = missing.any(1) | (lengths > table.shape[1] * page_size)
-    return jnp.where(broken[:, None, None], jnp.nan, out).astype(q.dtype)
+    return jnp.where(broken[:, None, None], jnp.nan, out).astype(v_pages.dtype)
 
 
-def _merge(out: jax.Array, lse: jax.Array, axes: Axes) -> jax.Array:
+def _merge(out: jax.Array, peak: jax.Array, total: jax.Array, axes: Axes) -> jax.Array:
     with because("the cache is split by pages, so each device has seen only some of the tokens"):
-        weight = jnp.exp(lse - or_zero(lax.pmax(lax.stop_gradient(lse), axes)))
+        weight = total * jnp.exp(peak - or_zero(lax.pmax(lax.stop_gradient(peak), axes)))
         sums = lax.psum(jnp.concatenate([weight * out, weight], axis=2), axes)
     out, total = sums[..., :-1], sums[..., -1:]
     return out / jnp.where(total == 0, 1, total)

@@ -9,7 +9,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import NamedSharding
 
 from shardwise.ops.attention import heads, ring
-from shardwise.ops.attention.ring import Operands, Options
+from shardwise.ops.attention.ring import Operands, Options, Saved
+from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import partitioned
 from shardwise.partitioning.rule import Rule
 from shardwise.shardings.known import known_sharding
@@ -39,31 +40,34 @@ def _rule(x: Operands, saved: list[str], results: list[str], summed: list[str]) 
 
 
 def _forward_rule(x: Operands, options: Options, repeats: int) -> Rule:
-    return _rule(x, [], [_QUERIES, _ROWS], [])
+    return _rule(x, [], [_QUERIES, _ROWS, _ROWS], [])
 
 
 def _backward_rule(
-    x: Operands, saved: Any, options: Options, repeats: int, dbias_shape: tuple[int, ...] | None
+    x: Operands, saved: Any, dout: Any, options: Options, repeats: int, dbias_shape: Any
 ) -> Rule:
     results, summed = [_QUERIES, _KEYS, _KEYS], []
     if dbias_shape is not None:
         results.append(_scores(x.bias, "bias"))
         summed = [factor for factor, size in zip("bh", dbias_shape, strict=False) if size == 1]
-    return _rule(x, [_QUERIES, _ROWS, _QUERIES], results, summed)
+    return _rule(x, [_QUERIES, _ROWS, _ROWS, _QUERIES], results, summed)
 
 
 @partitioned(_forward_rule, static_argnames=("options", "repeats"))
+@standard_promotion()
 def attention_forward(
     x: Operands, options: Options, repeats: int, *, mesh_axes: Mapping[str, Axes]
-) -> tuple[jax.Array, jax.Array]:
+) -> Saved:
     x = x._replace(key=heads.distinct(x.key, repeats), value=heads.distinct(x.value, repeats))
     return ring.forward(x, options, mesh_axes["t"], mesh_axes["s"])
 
 
 @partitioned(_backward_rule, static_argnames=("options", "repeats", "dbias_shape"))
+@standard_promotion()
 def attention_backward(
     x: Operands,
-    saved: tuple[jax.Array, jax.Array, jax.Array],
+    saved: Saved,
+    dout: jax.Array,
     options: Options,
     repeats: int,
     dbias_shape: tuple[int, ...] | None,
@@ -72,8 +76,8 @@ def attention_backward(
 ) -> tuple[jax.Array, ...]:
     local_heads = x.key.shape[2]
     x = x._replace(key=heads.distinct(x.key, repeats), value=heads.distinct(x.value, repeats))
-    gradients = ring.backward(x, *saved, options, mesh_axes["t"], mesh_axes["s"], dbias_shape)
-    dquery, dkey, dvalue, dbias = gradients
+    axes = mesh_axes["t"], mesh_axes["s"]
+    dquery, dkey, dvalue, dbias = ring.backward(x, saved, dout, options, *axes, dbias_shape)
     dkey, dvalue = heads.spread(dkey, local_heads), heads.spread(dvalue, local_heads)
     return (dquery, dkey, dvalue) if dbias is None else (dquery, dkey, dvalue, dbias)
 
@@ -83,19 +87,24 @@ def attend(
     x: Operands, options: Options, repeats: int, wishes: Wishes
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp, sharded as wished. No gradient flows through the second."""
-    return attention_forward(_repeated(x, repeats), options, repeats, out_sharding=wishes)
+    return _forward(x, options, repeats, wishes)[:2]
+
+
+def _forward(x: Operands, options: Options, repeats: int, wishes: Wishes) -> Saved:
+    for_each = wishes[0], wishes[1], wishes[1]
+    return attention_forward(_repeated(x, repeats), options, repeats, out_sharding=for_each)
 
 
 def _attend_and_save(x: Any, options: Options, repeats: int, wishes: Wishes) -> Any:
     # The bias is as large as the scores, so its gradient is computed only when it is asked for.
     differentiated_bias = x.bias.value if x.bias is not None and x.bias.perturbed else None
     x = custom_vjp_primal_tree_values(x)
-    out, lse = attention_forward(_repeated(x, repeats), options, repeats, out_sharding=wishes)
-    return (out, lse), (x, out, lse, differentiated_bias)
+    saved = _forward(x, options, repeats, wishes)
+    return saved[:2], (x, saved, differentiated_bias)
 
 
-def _pull_back(options: Options, repeats: int, _: Wishes, saved: Any, cotangents: Any) -> Any:
-    x, out, lse, bias = saved
+def _pull_back(options: Options, repeats: int, _: Wishes, kept: Any, cotangents: Any) -> Any:
+    x, saved, bias = kept
     dout = cotangents[0]
     if isinstance(dout, SymbolicZero):
         return (None,)
@@ -105,7 +114,8 @@ def _pull_back(options: Options, repeats: int, _: Wishes, saved: Any, cotangents
         wishes[1:3] = None, None
     dquery, dkey, dvalue, *dbias = attention_backward(
         _repeated(x, repeats),
-        (out, lse, dout),
+        saved,
+        dout,
         options,
         repeats,
         None if bias is None else bias.shape,

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from shardwise._reasons import because
 from shardwise.ops.attention import kernels
-from shardwise.ops.attention.kernels.block import Gradients, make_band
+from shardwise.ops.attention.kernels.block import Forward, Gradients, make_band
 from shardwise.ops.attention.schedule import Axes, Schedule, Tree, make_schedule
 
 _Offsets = tuple[jax.Array, jax.Array]
@@ -47,6 +47,25 @@ class Options:
     implementation: str | None
 
 
+class Saved(NamedTuple):
+    """The output, and for each query what turns a score into a weight: `share * exp(score - lse)`.
+
+    `share` makes up for the rounding of `lse`. It is about 1, unless the scores are huge, as under
+    a bias of -1e9. A query that sees nothing has the lowest finite `lse`.
+    """
+
+    out: jax.Array
+    lse: jax.Array
+    share: jax.Array
+
+    @classmethod
+    def of(cls, softmax: Forward, dtype: DTypeLike) -> "Saved":
+        peak = jnp.maximum(softmax.peak, jnp.finfo(softmax.peak.dtype).min)
+        # Without the barrier, XLA may simplify (peak + x) - peak to x, and lose the rounding.
+        lse = jax.lax.optimization_barrier(peak + jnp.log(softmax.total))
+        return cls(softmax.out.astype(dtype), lse, jnp.exp(lse - peak) / softmax.total)
+
+
 class _Softmax(NamedTuple):
     """Attention over some of the keys: `weighted / total`, both in units of `exp(top)`."""
 
@@ -72,19 +91,16 @@ class _Softmax(NamedTuple):
         return _Softmax(weighted, total, top)
 
 
-def forward(
-    x: Operands, options: Options, query_axes: Axes, key_axes: Axes
-) -> tuple[jax.Array, jax.Array]:
-    """This device's block of the output, in the queries' dtype, and of the log-sum-exp."""
+def forward(x: Operands, options: Options, query_axes: Axes, key_axes: Axes) -> Saved:
+    """This device's blocks of the results. The output has the values' dtype."""
     schedule = _schedule(x, options, query_axes, key_axes)
     if not key_axes:
         offset = schedule.query_offsets(x.query.shape[1])[0]
-        out, lse = kernels.forward(*x, offset, 0, **vars(options))
-        return out.astype(x.query.dtype), lse
+        return Saved.of(kernels.forward(*x, offset, 0, **vars(options)), x.value.dtype)
 
     def attend(block: Operands, offsets: _Offsets, _: None, sums: _Sums) -> _Sums:
-        out, lse = kernels.forward(*block, *offsets, **vars(options))
-        return sums[0].merge(_Softmax(out, jnp.ones_like(lse), lse)), None
+        out, peak, total = kernels.forward(*block, *offsets, **vars(options))
+        return sums[0].merge(_Softmax(out * total[..., None], total, peak)), None
 
     zeros = _zeros(x.query, jnp.promote_types(x.query.dtype, jnp.float32), schedule)
     nothing = _Softmax(zeros, zeros[..., 0], zeros[..., 0] - jnp.inf)
@@ -92,14 +108,14 @@ def forward(
 
     weighted, total, top = softmax.merge_over(schedule.key_only_axes)
     total = jnp.where(total == 0, 1, total)
-    out, lse = (weighted / total[..., None]).astype(x.query.dtype), top + jnp.log(total)
-    return schedule.from_chunks(out, query_axes), schedule.from_chunks(lse, query_axes)
+    out, *rows = Saved.of(Forward(weighted / total[..., None], top, total), x.value.dtype)
+    together = schedule.from_chunks(jnp.stack(rows, -1), query_axes)  # which saves a permute
+    return Saved(schedule.from_chunks(out, query_axes), *jnp.unstack(together, axis=-1))
 
 
 def backward(
     x: Operands,
-    out: jax.Array,
-    lse: jax.Array,
+    saved: Saved,
     dout: jax.Array,
     options: Options,
     query_axes: Axes,
@@ -111,8 +127,11 @@ def backward(
     `dbias_shape` is that of the whole bias, or None if its gradient is not wanted.
     """
     schedule = _schedule(x, options, query_axes, key_axes)
-    delta = (dout.astype(lse.dtype) * out).sum(-1)
-    rows: dict[str, Any] = {"lse": lse, "delta": delta, "dout": dout}
+    out, lse, share = saved
+    # The gradients are linear in a query's weights and in its cotangent: either can take `share`.
+    shared = dout * share[..., None]
+    delta = (shared * out).sum(-1)
+    rows: dict[str, Any] = {"lse": lse, "delta": delta, "dout": shared.astype(dout.dtype)}
 
     def kernel(block: Operands, offsets: Any, rows: Any) -> Gradients:
         settings = vars(options) | rows | {"with_dbias": dbias_shape is not None}

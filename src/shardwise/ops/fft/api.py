@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from shardwise.ops.fft.kernel import transform_block
 from shardwise.ops.fft.placement import destinations, result_spec
 from shardwise.ops.fft.transform import Transform, describe
+from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import partitioned
 from shardwise.partitioning.rule import Rule
 from shardwise.shardings.known import known_sharding, mesh_in_effect
@@ -179,6 +180,7 @@ def _rule(a: jax.ShapeDtypeStruct, transform: Transform, factors: tuple[str, ...
 
 
 @partitioned(_rule, static_argnames=("transform", "factors"))
+@standard_promotion()
 def fft(
     a: jax.Array, transform: Transform, factors: tuple[str, ...], mesh_axes: Mapping[str, Axes]
 ) -> jax.Array:

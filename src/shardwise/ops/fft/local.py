@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from shardwise.partitioning.routes import is_exporting
+
 
 def local_fft(
     fft: Callable[..., jax.Array],
@@ -24,6 +26,8 @@ def local_fft(
 
 def _row_major(block: jax.Array) -> jax.Array:
     """XLA's CPU FFT fails on any other layout, yet takes on that of an all-gather after it."""
+    if is_exporting():  # which refuses the constraint
+        return block
     layout = Layout(major_to_minor=tuple(range(block.ndim)))
     return lax.platform_dependent(
         block, cpu=lambda block: with_layout_constraint(block, layout), default=lambda block: block

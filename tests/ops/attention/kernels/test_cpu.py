@@ -12,7 +12,7 @@ from shardwise.ops.attention import kernels
 from shardwise.ops.attention.kernels import build, cpu, dispatch
 from tests.helpers import assert_close, random
 from tests.ops.attention.kernels import reference
-from tests.ops.attention.kernels.test_kernels import Kernel
+from tests.ops.attention.kernels.test_kernels import Kernel, with_lse
 
 Q, K = random(2, 5, 4, 3), random(2, 7, 2, 3)
 ABSENT = np.zeros(0, np.float32)
@@ -49,7 +49,8 @@ def test_with_no_compiler_the_portable_kernel_runs_after_one_warning(monkeypatch
     for name in ("_register", "_warn_once"):
         monkeypatch.setattr(cpu, name, functools.cache(getattr(cpu, name).__wrapped__))
     with pytest.warns(RuntimeWarning, match="'no-such-compiler', which was not found") as caught:
-        assert_close(kernels.forward(Q, K, K, scale=1.0), reference.forward(Q, K, K, scale=1.0))
+        found = with_lse(kernels.forward(Q, K, K, scale=1.0))
+        assert_close(found, reference.forward(Q, K, K, scale=1.0))
         assert "@shardwise" not in lowered("cpu")
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match="cannot be built"):
@@ -92,9 +93,9 @@ PAGED = {"q": Q[0], "k_pages": K, "v_pages": K, "lengths": np.full(5, 4, np.int3
 PAGED |= {"page_indices": np.zeros((5, 2), np.int32), "head_indices": np.int32([0, 1])}
 BACKWARD = FORWARD | {"lse": Q[..., 0], "delta": Q[..., 0], "dout": Q}
 CALLS = {
-    "attention_forward": (FORWARD, [Q.shape, Q.shape[:3]]),
+    "attention_forward": (FORWARD, [Q.shape, Q.shape[:3], Q.shape[:3]]),
     "attention_backward": (BACKWARD, [Q.shape, K.shape, K.shape, (0,)]),
-    "paged_attention": (PAGED, [Q.shape[1:], Q.shape[1:3]]),
+    "paged_attention": (PAGED, [Q.shape[1:], Q.shape[1:3], Q.shape[1:3]]),
 }
 REFUSED = (jax.errors.JaxRuntimeError, ValueError)
 
@@ -132,17 +133,17 @@ def test_buffers_that_disagree(change, message):
 def test_no_value_of_an_index_leads_outside_a_buffer():
     lowest, highest = -(2**31), 2**31 - 1
     band = np.int32([[highest, highest, lowest, highest], [lowest, 7, highest, lowest]])
-    out, _ = call("attention_forward", FORWARD | {"band": band}, CALLS["attention_forward"][1])
+    out, *_ = call("attention_forward", FORWARD | {"band": band}, CALLS["attention_forward"][1])
     assert_close(out, reference.forward(Q, K, K, scale=1.0)[0] * [[[[1]]], [[[0]]]])
 
     wild = {"lengths": np.full(5, highest, np.int32), "head_indices": np.int32([0, 2])}
     wild["page_indices"] = np.int32([[7, -1], [highest, lowest]] * 2 + [[0, 7]])
-    out, lse = call("paged_attention", PAGED | wild, CALLS["paged_attention"][1])
-    assert np.isfinite(lse).nonzero()[0].tolist() == [4, 4] and not out[:4].any()
+    out, peak, _ = call("paged_attention", PAGED | wild, CALLS["paged_attention"][1])
+    assert np.isfinite(peak).nonzero()[0].tolist() == [4, 4] and not out[:4].any()
 
 
 def test_every_float16_is_read_exactly():
     values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, 1, 1, -1)
     zeros = np.zeros_like(values)
-    out, _ = kernels.forward(zeros, zeros, values, scale=1.0, implementation="cpu")
+    out, *_ = kernels.forward(zeros, zeros, values, scale=1.0, implementation="cpu")
     np.testing.assert_array_equal(out, values)

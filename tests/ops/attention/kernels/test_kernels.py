@@ -20,6 +20,10 @@ TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
+def with_lse(forward):
+    return forward.out, forward.peak + jnp.log(forward.total)
+
+
 class Kernel:
     def __init__(self, implementation, dtype):
         self.implementation, self.dtype = implementation, dtype
@@ -37,7 +41,7 @@ class Kernel:
     def both(self, dout, **arguments):
         """The results of the forward pass and then of the backward pass."""
         arguments["implementation"] = self.implementation
-        out, lse = kernels.forward(**arguments)
+        out, lse = with_lse(kernels.forward(**arguments))
         delta = (dout * out).sum(3)
         gradients = kernels.backward(**arguments, lse=lse, delta=delta, dout=dout, with_dbias=True)
         return out, lse, *gradients

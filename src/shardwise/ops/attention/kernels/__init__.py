@@ -25,7 +25,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from shardwise.ops.attention.kernels import dispatch
-from shardwise.ops.attention.kernels.block import Backward, Block, Gradients, make_band
+from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients, make_band
 
 IMPLEMENTATIONS = dispatch.IMPLEMENTATIONS
 
@@ -45,18 +45,14 @@ def forward(
     causal: bool = False,
     window: tuple[int, int] | None = None,
     implementation: str | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """The output (B, T, N, H) and the log-sum-exp of the scores (B, T, N), over these keys alone.
-
-    A query that sees none of them gets an output of 0 and a log-sum-exp of -inf.
-    """
+) -> Forward:
+    """The output (B, T, N, H), and the softmax's peak and total (B, T, N), over these keys."""
     band = make_band(
         query, key, query_lengths, key_lengths, query_offset, key_offset, causal, window
     )
     block = Block(query, key, value, bias, mask, band)
     if not (query.size and key.size):
-        out = jnp.zeros_like(query, block.sum_dtype)
-        return out, jnp.full_like(out, -jnp.inf, shape=query.shape[:3])
+        return Forward.blind(query)
     return dispatch.run("forward", implementation, block, scale=float(scale))
 
 

@@ -32,6 +32,24 @@ class Block(NamedTuple):
         return jnp.dtype(jnp.float64 if self.query.dtype == jnp.float64 else jnp.float32)
 
 
+class Forward(NamedTuple):
+    """Attention over some keys. Each query's log-sum-exp over them is `peak + log(total)`.
+
+    The two are kept apart because a bias of -1e9 makes `peak` so large that adding to it does
+    nothing. `peak` is the highest score, or near it. With no key to see, the three are 0, -inf, 1.
+    """
+
+    out: jax.Array
+    peak: jax.Array
+    total: jax.Array
+
+    @classmethod
+    def blind(cls, query: jax.Array) -> "Forward":
+        out = jnp.zeros_like(query, jnp.promote_types(query.dtype, jnp.float32))
+        total = jnp.ones_like(out, shape=out.shape[:-1])
+        return cls(out, -jnp.inf * total, total)
+
+
 class Backward(NamedTuple):
     """What the backward pass knows about each query, from all the keys and not only a block."""
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise.ops.attention.kernels import build
-from shardwise.ops.attention.kernels.block import Backward, Block, Gradients, vary_alike
+from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients, vary_alike
+from shardwise.partitioning.routes import is_exporting
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -50,7 +51,7 @@ def _warn_once(failure: str) -> None:
 
 def usable(query: jax.Array) -> bool:
     """Whether this kernel can serve `query`. Warns once if only the library is missing."""
-    if query.dtype not in DTYPES:
+    if query.dtype not in DTYPES or is_exporting():
         return False
     failure = _failure()
     if failure and jax.default_backend() == "cpu":
@@ -84,10 +85,10 @@ def _operands(block: Block) -> list[jax.Array]:
     return vary_alike([jnp.zeros(_ABSENT, jnp.float32) if x is None else x for x in block])
 
 
-def forward(block: Block, scale: float) -> tuple[jax.Array, jax.Array]:
+def forward(block: Block, scale: float) -> Forward:
     shape = block.query.shape
-    out, lse = call("attention_forward", _operands(block), [shape, shape[:3]], scale)
-    return out, lse
+    shapes = [shape, shape[:3], shape[:3]]
+    return Forward(*call("attention_forward", _operands(block), shapes, scale))
 
 
 def backward(block: Block, known: Backward, scale: float, with_dbias: bool) -> Gradients:

@@ -18,7 +18,8 @@ from jax.custom_batching import sequential_vmap
 
 from shardwise import _compat
 from shardwise.ops.attention.kernels import portable
-from shardwise.ops.attention.kernels.block import Backward, Block, Gradients, vary_alike
+from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients, vary_alike
+from shardwise.partitioning.routes import is_exporting
 
 
 def _has_gpu() -> bool:
@@ -38,7 +39,7 @@ def _obstacle(query: jax.Array) -> str | None:
 
 
 def usable(query: jax.Array) -> bool:
-    return _obstacle(query) is None
+    return _obstacle(query) is None and not is_exporting()
 
 
 def require(query: jax.Array) -> None:
@@ -70,10 +71,10 @@ def _choose(fused: Callable[..., Any], plain: Callable[..., Any], *operands: Any
     return run(*operands)
 
 
-def forward(block: Block, scale: float) -> tuple[jax.Array, jax.Array]:
-    def fused(causal: bool, block: Block) -> tuple[jax.Array, jax.Array]:
+def forward(block: Block, scale: float) -> Forward:
+    def fused(causal: bool, block: Block) -> Forward:
         out, lse = _compat.cudnn_attention(*block[:3], scale=scale, causal=causal)
-        return out.astype(jnp.float32), lse.mT
+        return Forward(out.astype(jnp.float32), lse.mT, jnp.ones_like(lse.mT))
 
     return _choose(fused, lambda block: portable.forward(block, scale), block)
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardwise.ops.attention.kernels import cpu
+from shardwise.ops.attention.kernels.block import Forward
 from shardwise.ops.attention.kernels.dispatch import by_platform
 from shardwise.ops.attention.kernels.portable import KEY_TILE, or_zero
+from shardwise.ops.promotion import standard_promotion
 
 
 class Step(NamedTuple):
@@ -23,23 +25,22 @@ class Step(NamedTuple):
     head_indices: jax.Array  # the cache's head for each of so many equal runs of query heads
 
 
-def attend(step: Step, scale: float) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp, at least float32. With no tokens they are 0 and -inf."""
+def attend(step: Step, scale: float) -> Forward:
     if not all(x.size for x in step):
-        out = jnp.zeros_like(step.q, jnp.promote_types(step.q.dtype, jnp.float32))
-        return out, jnp.full_like(out, -jnp.inf, shape=out.shape[:2])
+        return Forward.blind(step.q)
     plain = functools.partial(portable, scale=scale)
     special = {"cpu": functools.partial(custom_call, scale=scale)} if cpu.usable(step.q) else {}
     return by_platform((step,), plain, plain, **special)
 
 
-def custom_call(step: Step, scale: float) -> tuple[jax.Array, jax.Array]:
-    out, lse = cpu.call("paged_attention", step, [step.q.shape, step.q.shape[:2]], scale)
-    return out, lse
+def custom_call(step: Step, scale: float) -> Forward:
+    shape = step.q.shape
+    return Forward(*cpu.call("paged_attention", step, [shape, shape[:2], shape[:2]], scale))
 
 
 @functools.partial(jax.jit, static_argnames="scale")
-def portable(step: Step, scale: float) -> tuple[jax.Array, jax.Array]:
+@standard_promotion()
+def portable(step: Step, scale: float) -> Forward:
     """Reads a few pages of every sequence at a time."""
     batch, heads, dim = step.q.shape
     _, pages, page_size, _ = step.k_pages.shape
@@ -77,4 +78,5 @@ def portable(step: Step, scale: float) -> tuple[jax.Array, jax.Array]:
     state = (zeros, zeros[..., :1] - jnp.inf, zeros[..., :1])
     out, peak, total = lax.fori_loop(0, table.shape[1] // tile, visit, state)
     total = jnp.where(total == 0, 1, total)
-    return (out / total).reshape(batch, heads, dim), (peak + jnp.log(total)).reshape(batch, heads)
+    peak, rows = peak.reshape(batch, heads), total.reshape(batch, heads)
+    return Forward((out / total).reshape(batch, heads, dim), peak, rows)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardwise.ops.attention.kernels.block import Backward, Block, Gradients
+from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients
+from shardwise.ops.promotion import standard_promotion
 
 QUERY_TILE = 256
 KEY_TILE = 512
@@ -115,8 +116,9 @@ def or_zero(x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="scale")
-def forward(block: Block, scale: float) -> tuple[jax.Array, jax.Array]:
-    def attend(rows: _Span, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+@standard_promotion()
+def forward(block: Block, scale: float) -> Forward:
+    def attend(rows: _Span, results: Forward) -> Forward:
         def step(columns: _Span, visible: jax.Array, state: Any) -> Any:
             out, peak, total = state
             scores = _scores(block, rows, columns, visible, scale)
@@ -126,14 +128,16 @@ def forward(block: Block, scale: float) -> tuple[jax.Array, jax.Array]:
             out = decay[..., None] * out + _over_keys(weights, columns.take(block.value), block)
             return out, new_peak, decay * total + weights.sum(3).mT
 
-        out, total = (jnp.zeros_like(rows.take(x)) for x in results)
-        out, peak, total = _fold_keys(step, (out, total - jnp.inf, total), block, rows)
+        out, peak, total = (jnp.zeros_like(rows.take(x)) for x in results)
+        out, peak, total = _fold_keys(step, (out, peak - jnp.inf, total), block, rows)
         total = jnp.where(total == 0, 1, total)
-        lse = jnp.where(rows.fresh[:, None], peak + jnp.log(total), 0)
-        return rows.add(results[0], out / total[..., None]), rows.add(results[1], lse)
+        softmax = [jnp.where(rows.fresh[:, None], x, 0) for x in (peak, total)]
+        return Forward(*map(rows.add, results, [out / total[..., None], *softmax]))
 
     zeros = jnp.zeros_like(block.query, block.sum_dtype)
-    return _fold(attend, (zeros, zeros[..., 0]), block.query.shape[1], QUERY_TILE)
+    return _fold(
+        attend, Forward(zeros, zeros[..., 0], zeros[..., 0]), block.query.shape[1], QUERY_TILE
+    )
 
 
 def _add_to_dbias(dbias: jax.Array, dscores: jax.Array, rows: _Span, columns: _Span) -> jax.Array:
@@ -146,6 +150,7 @@ def _add_to_dbias(dbias: jax.Array, dscores: jax.Array, rows: _Span, columns: _S
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "with_dbias"))
+@standard_promotion()
 def backward(block: Block, known: Backward, scale: float, with_dbias: bool) -> Gradients:
     def attend(rows: _Span, gradients: Gradients) -> Gradients:
         query, dout = rows.take(block.query), rows.take(known.dout)

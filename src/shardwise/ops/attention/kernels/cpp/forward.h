@@ -1,8 +1,6 @@
 // The forward pass: a softmax that is brought up to date after each tile of keys.
 #pragma once
 
-#include <cmath>
-
 #include "tiles.h"
 #include "workers.h"
 
@@ -41,19 +39,18 @@ struct ForwardTile {
   }
 };
 
-inline void ForwardRows(const Head& head, Range all_rows, float* out, float* lse) {
+inline void ForwardRows(const Head& head, Range all_rows, Results results) {
   const Index features = head.a.features;
   const Range rows = all_rows.Within(head.LiveRows());
   const Range seen = head.KeysSeenBy(rows);
   const Index first_blind = seen.Size() > 0 ? rows.end : all_rows.begin;
+  Scratch staged(head.a.TileRows(), features);
   for (Index row = first_blind; row < all_rows.end; ++row) {
-    std::fill_n(out + head.RowOffset(row) * features, features, 0.0f);
-    lse[head.RowOffset(row)] = -kInfinity;
+    results.Write(head.RowOffset(row), features, staged.Floats(0), -kInfinity, 0);
   }
   if (seen.Size() <= 0) return;
 
   Scratch key(head.a.TileKeys(), features), value(head.a.TileKeys(), features);
-  Scratch staged(head.a.TileRows(), features);
   Scores scores(head);
   std::vector<ForwardTile> tiles;
   for (Index row = rows.begin; row < rows.end; row += kQueryTile) {
@@ -77,15 +74,13 @@ inline void ForwardRows(const Head& head, Range all_rows, float* out, float* lse
   for (const ForwardTile& tile : tiles) {
     Transpose(tile.out, features, tile.rows.Size(), staged);
     for (Index i = 0; i < tile.rows.Size(); ++i) {
-      const Index offset = head.RowOffset(tile.rows.begin + i);
-      const float total = tile.total.Floats(0)[i], share = total == 0 ? 0 : 1 / total;
-      for (Index h = 0; h < features; ++h) out[offset * features + h] = staged.Floats(i)[h] * share;
-      lse[offset] = tile.peak.Floats(0)[i] + std::log(total);
+      results.Write(head.RowOffset(tile.rows.begin + i), features, staged.Floats(i),
+                    tile.peak.Floats(0)[i], tile.total.Floats(0)[i]);
     }
   }
 }
 
-inline void Forward(const Attention& a, const Workers& workers, float* out, float* lse) {
+inline void Forward(const Attention& a, const Workers& workers, Results results) {
   std::vector<std::pair<Head, Range>> tasks;
   for (Index heads = a.batch * a.key_heads - 1; heads >= 0; --heads) {
     // The last rows go first: under a causal mask they take longest.
@@ -96,7 +91,7 @@ inline void Forward(const Attention& a, const Workers& workers, float* out, floa
     }
   }
   workers.Run(tasks.size(),
-              [&](Index i) { ForwardRows(tasks[i].first, tasks[i].second, out, lse); });
+              [&](Index i) { ForwardRows(tasks[i].first, tasks[i].second, results); });
 }
 
 }  // namespace shardwise

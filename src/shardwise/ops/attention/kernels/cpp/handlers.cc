@@ -64,6 +64,11 @@ Input Numbers(const Buffer& buffer, const char* name, const Shape& shape) {
   return {data, Format::kFloat32};
 }
 
+Results ForQueries(const Shape& query, Result out, Result peak, Result total) {
+  const Shape rows(query.begin(), query.end() - 1);
+  return {Floats(*out, "out", query), Floats(*peak, "peak", rows), Floats(*total, "total", rows)};
+}
+
 // An empty vector stands for an absent bias, mask or dbias.
 bool Present(const Buffer& buffer) { return ShapeOf(buffer) != Shape{0}; }
 
@@ -115,11 +120,11 @@ ffi::Error Guarded(ffi::ThreadPool& pool, Kernel kernel) {
 }
 
 ffi::Error RunForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, Buffer bias,
-                      Buffer mask, Buffer band, Result out, Result lse, float scale) {
+                      Buffer mask, Buffer band, Result out, Result peak, Result total,
+                      float scale) {
   return Guarded(pool, [&](const Workers& workers) {
     const Attention a = Describe(query, key, value, bias, mask, band, scale);
-    const Shape rows{a.batch, a.queries, a.key_heads * a.group};
-    Forward(a, workers, Floats(*out, "out", ShapeOf(query)), Floats(*lse, "lse", rows));
+    Forward(a, workers, ForQueries(ShapeOf(query), out, peak, total));
   });
 }
 
@@ -138,7 +143,8 @@ ffi::Error RunBackward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer va
 }
 
 ffi::Error RunPaged(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, Buffer lengths,
-                    Buffer page_indices, Buffer head_indices, Result out, Result lse, float scale) {
+                    Buffer page_indices, Buffer head_indices, Result out, Result peak,
+                    Result total, float scale) {
   return Guarded(pool, [&](const Workers& workers) {
     const Shape q = ShapeOf(query, "q", 3), k = ShapeOf(key, "k_pages", 4);
     const Index width = ShapeOf(page_indices, "page_indices", 2)[1];
@@ -149,33 +155,33 @@ ffi::Error RunPaged(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value
             Numbers(key, "k_pages", {k[0], k[1], k[2], q[2]}), Numbers(value, "v_pages", k),
             Ints(lengths, "lengths", {q[0]}), Ints(page_indices, "page_indices", {q[0], width}),
             Ints(head_indices, "head_indices", {runs})},
-           workers, Floats(*out, "out", q), Floats(*lse, "lse", {q[0], q[1]}));
+           workers, ForQueries(q, out, peak, total));
   });
 }
 
 // A binding of the thread pool, that many operands and results, and the scale.
-template <int Operands, int Results, typename Binding>
+template <int Operands, int Outputs, typename Binding>
 auto Bind(Binding binding) {
   if constexpr (Operands > 0) {
-    return Bind<Operands - 1, Results>(std::move(binding).template Arg<Buffer>());
-  } else if constexpr (Results > 0) {
-    return Bind<0, Results - 1>(std::move(binding).template Ret<Buffer>());
+    return Bind<Operands - 1, Outputs>(std::move(binding).template Arg<Buffer>());
+  } else if constexpr (Outputs > 0) {
+    return Bind<0, Outputs - 1>(std::move(binding).template Ret<Buffer>());
   } else {
     return std::move(binding).template Attr<float>("scale");
   }
 }
 
-template <int Operands, int Results>
+template <int Operands, int Outputs>
 auto Bind() {
-  return Bind<Operands, Results>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
+  return Bind<Operands, Outputs>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
 }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_forward, RunForward, (Bind<6, 2>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_forward, RunForward, (Bind<6, 3>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_backward, RunBackward, (Bind<9, 4>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_paged_attention, RunPaged, (Bind<6, 2>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_paged_attention, RunPaged, (Bind<6, 3>()));
 #pragma GCC visibility pop
 
 }  // namespace shardwise

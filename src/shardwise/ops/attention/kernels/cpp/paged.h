@@ -2,8 +2,6 @@
 // the lanes are tokens. The time goes on reading the cache, which is done once.
 #pragma once
 
-#include <cmath>
-
 #include "simd.h"
 #include "workers.h"
 
@@ -33,7 +31,7 @@ inline std::vector<Index> FindTokens(const Paged& p, Index batch, Index run) {
   return offsets;
 }
 
-inline void DecodeRun(const Paged& p, Index batch, Index run, float* all_out, float* lse) {
+inline void DecodeRun(const Paged& p, Index batch, Index run, Results results) {
   constexpr Index kTokens = 64, kAhead = 8;
   const Index first = (batch * p.runs + run) * p.group;
   const std::vector<Index> offsets = FindTokens(p, batch, run);
@@ -75,16 +73,14 @@ inline void DecodeRun(const Paged& p, Index batch, Index run, float* all_out, fl
   }
 
   for (Index g = 0; g < p.group; ++g) {
-    const float sum = AcrossLanes(total[g][0], std::plus<Vec>())[0], share = sum == 0 ? 0 : 1 / sum;
-    float* to = all_out + (first + g) * p.features;
-    for (Index h = 0; h < p.features; ++h) to[h] = out.Floats(g)[h] * share;
-    lse[first + g] = peak.Floats(g)[0] + std::log(sum);
+    const float sum = AcrossLanes(total[g][0], std::plus<Vec>())[0];
+    results.Write(first + g, p.features, out.Floats(g), peak.Floats(g)[0], sum);
   }
 }
 
-inline void Decode(const Paged& p, const Workers& workers, float* out, float* lse) {
+inline void Decode(const Paged& p, const Workers& workers, Results results) {
   workers.Run(p.batch * p.runs,
-              [&](Index task) { DecodeRun(p, task / p.runs, task % p.runs, out, lse); });
+              [&](Index task) { DecodeRun(p, task / p.runs, task % p.runs, results); });
 }
 
 }  // namespace shardwise

@@ -167,6 +167,19 @@ inline void Multiply(Write write, Vectors c, Scalars a, Vectors b, Index rows, I
   }
 }
 
+// Where a forward pass writes: see `Forward` in block.py.
+struct Results {
+  float *out, *peak, *total;
+
+  // `sums` are the values, weighted by exp(score - peak), and `weight` is the weights' sum.
+  void Write(Index row, Index features, const float* sums, float row_peak, float weight) const {
+    peak[row] = row_peak;
+    total[row] = weight == 0 ? 1 : weight;
+    const float share = weight == 0 ? 0 : 1 / weight;
+    for (Index h = 0; h < features; ++h) out[row * features + h] = sums[h] * share;
+  }
+};
+
 enum class Format { kFloat32, kBfloat16, kFloat16 };
 
 // An operand's memory, read as float32 whatever it holds.
