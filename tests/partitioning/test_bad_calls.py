@@ -79,7 +79,7 @@ def test_bad_decoration(decorate, error, message):
 
 def test_a_tracer_hidden_in_an_object():
     class Holder:
-        pass
+        __slots__ = ("factor",)
 
     def scale(x, factor):
         holder = Holder()
@@ -93,3 +93,9 @@ def test_a_tracer_hidden_in_an_object():
 def test_a_key_as_a_result():
     with pytest.raises(TypeError, match="key_data"):
         sw.partitioned("->")(jax.random.key)(0)
+
+
+def test_out_sharding_with_other_keys_than_the_results(mesh):
+    op = sw.partitioned("i j -> i j, i j")(lambda x: {"low": x - 1, "top": x + 1})
+    with pytest.raises(ValueError, match=r"\['low'\], \['top'\], but out_sharding has \['high'\]"):
+        op(put(random(8, 12), mesh, P("x")), out_sharding={"low": P("x"), "high": P("y")})

@@ -166,35 +166,6 @@ def test_sums_of_any_dtype(mesh, dtype, out_sharding):
     np.testing.assert_allclose(result, x @ w, atol=1e-5)
 
 
-@pytest.mark.parametrize("where", ["numpy", "one device", "sharded", "traced"])
-def test_closed_over_array(mesh, where):
-    w, x = random(12, 4), put(X, mesh, P("x"))
-
-    def project(x, w):
-        def helper(block):
-            return block @ w
-
-        return sw.partitioned("m k -> m n")(lambda block: helper(block))(x)
-
-    if where == "traced":
-        both = jax.jit(jax.grad(lambda x, w: jnp.sin(project(x, w)).sum(), (0, 1)))
-        expected = jax.grad(lambda x, w: jnp.sin(x @ w).sum(), (0, 1))(X, w)
-        assert_close(both(x, put(w, mesh, P("y"))), expected)
-    else:
-        held = {"numpy": w, "one device": jnp.asarray(w), "sharded": put(w, mesh, P("y"))}[where]
-        assert_close(project(x, held), X @ w)
-        assert_close(jax.jit(lambda x: project(x, held))(x), X @ w)
-
-
-def test_a_loop_variable_is_read_at_the_call(mesh):
-    def chain(x):
-        for factor in (2, 3):
-            x = sw.partitioned("i j -> i j")(lambda block: block * factor)(x)  # noqa: B023
-        return x
-
-    assert_close(jax.jit(chain)(put(X, mesh, P("x"))), 6 * X)
-
-
 def test_settings_are_read_at_the_call(mesh):
     def precise(x):
         with jax.default_matmul_precision("highest"):

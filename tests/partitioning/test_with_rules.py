@@ -279,3 +279,33 @@ def test_an_unlisted_composite_is_left_as_it_is(mesh):
 def test_a_composite_needs_an_op():
     with pytest.raises(TypeError, match=r"test.project.*needs a partitioned op"):
         sw.with_rules(model, {"test.project": "m k, k n -> m n"})(X, W)
+
+
+def test_a_rebound_variable_is_read_again(mesh):
+    scale, shift = 1.0, put(np.zeros(8, np.float32), mesh, P())
+    ruled = sw.with_rules(lambda a: cholesky(a) * scale + shift.sum(), {TARGET: RULE})
+    a, expected = put(A, mesh, P("x")), np.linalg.cholesky(A)
+    assert_close(ruled(a), expected)
+    scale = 3.0
+    assert_close(ruled(a), 3 * expected)
+    shift = shift + 1
+    assert_close(ruled(a), 3 * expected + 8)
+
+
+def test_a_change_to_an_argument_is_refused_rather_than_lost():
+    def counted(state, a):
+        state["calls"] += 1
+        return cholesky(a)
+
+    with pytest.raises(ValueError, match="returns the new state"):
+        sw.with_rules(counted, {TARGET: RULE})({"calls": jnp.zeros(())}, A)
+
+
+def test_a_dtype_is_a_static_argument():
+    ruled = sw.with_rules(lambda a, dtype: cholesky(a).astype(dtype), {TARGET: RULE})
+    assert ruled(A, jnp.bfloat16).dtype == jnp.bfloat16
+
+
+def test_a_plain_function_is_not_taken_for_a_replacement():
+    with pytest.raises(TypeError, match=rf"{TARGET}.*sw.partitioned\(rule\)\(function\)"):
+        sw.with_rules(cholesky, {TARGET: sw.fftn})(A)

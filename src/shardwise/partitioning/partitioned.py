@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import DictKey
 
 from shardwise.partitioning import autodiff, batching, closures, primitive
 from shardwise.partitioning.arguments import Arguments, Parameters
@@ -43,6 +44,10 @@ def partitioned(
     over reach it whole. A kernel with a `mesh_axes` parameter gets a mapping from each factor to
     the tuple of mesh axes that split it, for its own collectives. The tuple is empty for a whole
     factor, as it is for all of them on one device.
+
+    The kernel sees its variables, its module's globals, and their items and attributes as they
+    were at the call, though it is traced again later. That does not hold for another module's
+    globals, a NumPy array changed in place, or whatever the kernel itself changes.
 
     The op takes the kernel's arguments and `out_sharding`: a `PartitionSpec`, `NamedSharding` or
     `Format` for each result. Without it, XLA propagates the result's sharding along the rule on
@@ -121,7 +126,7 @@ class PartitionedOp:
         self._kernel, self._rule = kernel, rule
         self._parameters = Parameters(kernel, self._name, static_argnums, static_argnames)
         self.__signature__ = self._parameters.signature_with_out_sharding()
-        self._built: dict[Any, tuple[Op, Any]] = {}
+        self._built = closures.Latest(dict[Any, tuple[Op, Any]])
 
     def __call__(self, *args: Any, out_sharding: Any = None, **kwargs: Any) -> Any:
         call = self._prepare(args, kwargs, out_sharding)
@@ -158,19 +163,20 @@ class PartitionedOp:
     def _build(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Op, Any, list[Any]]:
         """The op for these arguments, the tree of its results, and its operands."""
         arguments, operands = self._parameters.split(args, kwargs)
-        closed_over, rebuild = closures.lift(self._kernel)
+        closed_over, rebuild, state = closures.snapshot(self._kernel)
         types = tuple(map(self._type_of, [*operands, *closed_over]))
         rule = self._rule_for(arguments, operands, types)
 
         context = jax.sharding.get_abstract_mesh()
         key = (rule, arguments, types, current_settings(), context.manual_axes and context)
-        if key not in self._built:
-            if len(self._built) >= _CACHED_SIGNATURES:
-                self._built.pop(next(iter(self._built)), None)
+        built = self._built.at(state)
+        if key not in built:
+            if len(built) >= _CACHED_SIGNATURES:
+                built.pop(next(iter(built)), None)
             kernel = functools.partial(self._call_kernel, rebuild, arguments)
             count = len(operands)
-            self._built[key] = build(self._name, rule, kernel, types[:count], types[count:])
-        return *self._built[key], [*map(raw, operands), *map(raw, closed_over)]
+            built[key] = build(self._name, rule, kernel, types[:count], types[count:])
+        return *built[key], [*map(raw, operands), *map(raw, closed_over)]
 
     def _call_kernel(
         self,
@@ -207,10 +213,19 @@ class PartitionedOp:
     def _one_for_each_result(self, out_sharding: Any, tree: Any) -> list[Any]:
         if not isinstance(out_sharding, tuple | list | dict) or tree.num_nodes == 1:
             return [out_sharding] * tree.num_leaves
-        wishes = jax.tree.leaves(out_sharding, is_leaf=lambda wish: wish is None)
+        paths = jax.tree.leaves_with_path(out_sharding, is_leaf=lambda wish: wish is None)
+        wishes = [wish for _, wish in paths]
         if len(wishes) != tree.num_leaves:
             raise ValueError(
                 f"{self._name} has {tree.num_leaves} results, but out_sharding has {len(wishes)} "
                 "entries. Give one for each result, with None where any sharding will do."
+            )
+        named = [jax.tree_util.keystr(path) for path, _ in paths]
+        results = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+        names = [jax.tree_util.keystr(path) for path, _ in results]
+        if any(isinstance(key, DictKey) for path, _ in paths for key in path) and named != names:
+            raise ValueError(
+                f"The results of {self._name} are {', '.join(names)}, but out_sharding has "
+                f"{', '.join(named)}. Give it the results' keys."
             )
         return wishes

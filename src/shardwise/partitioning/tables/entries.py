@@ -16,6 +16,8 @@ from shardwise.partitioning.rule import Rule
 from shardwise.partitioning.signature import Assignment
 from shardwise.shardings.specs import block_shape
 
+_WRAP = "For one that replaces the call, write sw.partitioned(rule)(function)."
+
 
 def name_of(equation: Any) -> str | None:
     """The name under which a table would list the equation."""
@@ -55,7 +57,15 @@ def _ruled_call(
         )
 
     def rule_for(*types: Any) -> Rule:
-        chosen = rule(*types, **attributes) if callable(rule) else rule
+        try:
+            chosen = rule(*types, **attributes) if callable(rule) else rule
+        except TypeError as error:
+            raise TypeError(
+                f"a function must make a rule from the operands' shapes and the attributes "
+                f"{list(attributes)}. {_WRAP} This one failed with: {error}"
+            ) from error
+        if not isinstance(chosen, Rule | str):
+            raise TypeError(f"a function must return a rule, but it returned {chosen!r}. {_WRAP}")
         return chosen if isinstance(chosen, Rule) else Rule(chosen)
 
     def call(blocks: Sequence[jax.Array], shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from shardwise.partitioning.closures import Latest, Same, snapshot
 from shardwise.partitioning.op import with_replaced
 from shardwise.partitioning.partitioned import PartitionedOp
 from shardwise.partitioning.rule import Rule
@@ -25,9 +26,10 @@ def with_rules(
     that the table lists are partitioned as by `partitioned`. Where you own the call, prefer to use
     `partitioned` there.
 
-    `fn` is traced, as by jit. Arguments that are not arrays are static. On Explicit axes a listed
-    call's result becomes split in its type, and JAX may then refuse a later operation that `fn`
-    wrote for a whole array; `jax.sharding.auto_axes` around the new function avoids that.
+    `fn` is traced, so it must return what it changes. Arguments that are not arrays are static. On
+    Explicit axes a listed call's result becomes split in its type, and JAX may then refuse a later
+    operation that `fn` wrote for a whole array; `jax.sharding.auto_axes` around the new function
+    avoids that.
 
     Args:
         fn: The function. It is not changed.
@@ -59,14 +61,15 @@ def with_rules(
         )
     entries = Table({name: _checked(name, entry) for name, entry in table.items()})
 
-    @functools.partial(jax.jit, static_argnums=0)
     def with_rules_applied(call: Any, *arrays: Any) -> Any:
         tree, leaves, positions, _ = call
 
         def flat(*arrays: Any) -> Any:
             filled = with_replaced(leaves, dict(zip(positions, arrays, strict=True)))
             args, kwargs = tree.unflatten(filled)
-            return fn(*args, **kwargs)
+            results = fn(*args, **kwargs)
+            _refuse_updates(arrays, jax.tree.leaves((args, kwargs)))
+            return results
 
         traced, returned = _trace(flat, arrays)
         _warn_of_unmatched(entries, traced)
@@ -74,15 +77,32 @@ def with_rules(
             jax.tree.structure(returned), Rewriter(entries).run(traced, arrays)
         )
 
+    # JAX remembers traces by function, and each partial is a new one.
+    jitted = Latest(lambda: jax.jit(functools.partial(with_rules_applied), static_argnums=0))
+
     @functools.wraps(fn, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        arrays = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
+        arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_array(leaf)}
         static = tuple(with_replaced(leaves, dict.fromkeys(arrays)))
         call = (tree, static, tuple(arrays), tuple(map(type, static)))
-        return with_rules_applied(call, *arrays.values())
+        closed_over, _, state = snapshot(fn)
+        return jitted.at([*state, *map(Same, closed_over)])(call, *arrays.values())
 
     return rewritten
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and not isinstance(leaf, type)  # jnp.float32 has a dtype too
+
+
+def _refuse_updates(given: Sequence[Any], leaves: Sequence[Any]) -> None:
+    if not set(map(id, given)) <= set(map(id, leaves)):
+        raise ValueError(
+            "The function changes an array inside one of its arguments, as a Flax NNX module with "
+            "BatchNorm or Dropout does, and with_rules would lose the change. Wrap a function that "
+            "returns the new state: see nnx.split and nnx.merge."
+        )
 
 
 def _trace(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, Any]:
