@@ -245,3 +245,17 @@ def test_the_budget_covers_attention():
     for dim in (0, 2, 3):
         assert {(0, dim), (1, dim), (2, dim)} in splits
     assert {(1, 1), (2, 1)} in splits
+
+
+def test_a_coarse_operand_that_is_only_widened_excuses_nothing(auto):
+    @sw.partitioned("i j, j -> i j")  # false, by about one part in a hundred
+    def normalise(x, gain):
+        return x / x.mean(axis=1, keepdims=True) * gain
+
+    x, gain = 1 + random(8, 16) / 100, random(16, dtype=jnp.bfloat16)
+    assert "normalise is wrong" in verdict(normalise, x, gain, mesh=auto)
+
+
+def test_a_sum_in_bfloat16_may_round_though_the_result_is_float32(line):
+    operands = random(6, 16, dtype=jnp.bfloat16), random(16, 3, dtype=jnp.bfloat16)
+    sw.check(lambda x, w: sw.matmul(x, w).astype(jnp.float32), *operands, mesh=line)

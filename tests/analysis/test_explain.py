@@ -435,3 +435,9 @@ def test_a_sum_inside_a_flattened_composite_is_not_called_a_reshard():
     x = put(random(6, 8), make_mesh(AxisType.Auto, x=2), P(None, "x"))
     (collective,) = sw.explain(composite, x).collectives
     assert collective.reason == "inserted by XLA for reduce_sum"
+
+
+def test_an_abstract_mesh_is_refused_with_the_cure():
+    sharding = jax.NamedSharding(jax.sharding.AbstractMesh((8,), ("x",)), P("x"))
+    with pytest.raises(ValueError, match="jax_num_cpu_devices"):
+        sw.explain(jnp.sum, jax.ShapeDtypeStruct((64, 3), "float32", sharding=sharding))

@@ -83,3 +83,10 @@ def test_dtypes_and_options_are_those_of_jnp(mesh, dtypes, options):
 def test_bad_operands(a, b, error, message):
     with pytest.raises(error, match=message):
         sw.matmul(a, b)
+
+
+def test_a_whole_number_result_of_floats_is_rounded_once(mesh):
+    a, b = np.full((6, 8), 0.25, np.float32), np.ones((8, 3), np.float32)
+    product = jax.jit(lambda a, b: sw.matmul(a, b, preferred_element_type=jnp.int32))
+    result = product(put(a, mesh, P(None, "y")), put(b, mesh, P("y")))
+    np.testing.assert_array_equal(result, jnp.matmul(a, b, preferred_element_type=jnp.int32))

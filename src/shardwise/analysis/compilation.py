@@ -28,7 +28,15 @@ class Compilation:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]):
         self._args = args
         jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
-        lowered = jitted.lower(*args)
+        try:
+            lowered = jitted.lower(*args)
+        except ValueError as error:
+            if "only AbstractMesh" not in str(error):
+                raise
+            raise ValueError(
+                "explain compiles, so it needs a mesh of devices, not an AbstractMesh. Simulate "
+                "them with jax.config.update('jax_num_cpu_devices', n), and use jax.make_mesh."
+            ) from None
         self._lowered = getattr(lowered, "lowered", lowered)  # `flax.nnx.jit` wraps JAX's
         self.partitioned: Module | None = None
         holders = _compat.partition_holders(self._lowered)

@@ -14,7 +14,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Report:
     """Lists the collectives that `fn(*args)` compiles to: their bytes, their lines and why.
 
     It is `jax.jit(fn).lower(*args).compile().as_text()`, read for you. It compiles `fn` and never
-    runs it, so it also works at sizes, and for devices, that you do not have.
+    runs it, so it also works at sizes that you have no memory for, and on simulated devices.
 
     A reason says whether the code wrote the collective or XLA inserted it. At a custom-partitioned
     op it says which operand or result went from which sharding to which. A custom call that runs

@@ -44,7 +44,7 @@ def matmul(
     return _matmul(a, b, precision, preferred_element_type, out_sharding=out_sharding)
 
 
-def _rule(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, *_: Any) -> Rule:
+def _rule(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, _: Any, dtype: Any) -> Rule:
     if not a.ndim or not b.ndim:
         raise ValueError(
             f"matmul needs arrays of rank 1 or more, but got shapes {a.shape} and {b.shape}. "
@@ -63,11 +63,18 @@ def _rule(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, *_: Any) -> Rule:
         )
 
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
-    return Rule(
+    spec = (
         f"{batch_of(a.shape[:-2])} {rows} k, {batch_of(b.shape[:-2])} k {columns}"
-        f" -> {' '.join(batch)} {rows} {columns}",
-        reduction_factors=("k",),
+        f" -> {' '.join(batch)} {rows} {columns}"
     )
+    # Partial sums that are each rounded to a whole number do not add up to the rounded sum.
+    if dtype is not None and not _is_inexact(dtype) and any(_is_inexact(x.dtype) for x in (a, b)):
+        return Rule(spec, need_replication_factors=("k",))
+    return Rule(spec, reduction_factors=("k",))
+
+
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 @partitioned(_rule, static_argnums=(2, 3))

@@ -132,12 +132,13 @@ def _meshes(mesh: Mesh | None, args: Sequence[Any]) -> list[Mesh]:
 def _expected(subject: Subject, reference: Callable[..., Any] | None, mesh: Mesh) -> Expected:
     device = mesh.devices[(slice(1),) * mesh.devices.ndim]
     alone = Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
-    compute: Callable[..., Any] = functools.partial(subject.call, reference or subject.fn)
+    compute: Any = functools.partial(subject.call, reference or subject.fn)
     compute = compute if reference else jax.jit(compute)
     try:
         with jax.set_mesh(None if reference else alone):
+            program = None if reference else compute.lower(subject.operands).as_text()
             expected = Expected(
-                lambda operands: compute(jax.device_put(operands, None)), subject.operands
+                lambda operands: compute(jax.device_put(operands, None)), subject.operands, program
             )
     except Exception as error:
         error.add_note(

@@ -1,5 +1,6 @@
 """Tells a wrong result from one that is only rounded differently."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 _NUDGES = 3
 _ROUNDING_MARGIN = 8
+_MOVES = ("broadcast_in_dim", "dynamic_slice", "gather", "reshape", "slice", "transpose")
 
 
 def on_host(value: Any) -> np.ndarray:
@@ -21,12 +23,16 @@ class Expected:
     """The right results, and how far each value may be from them.
 
     A value may be off by eps ** 0.6 of its own size plus a typical value's, where eps is that of
-    the coarsest float among the operands and the result. Where terms cancel, rounding errors are
-    larger than that. So we also allow for how far the result moves when the operands move by eps.
+    the coarsest float among the result and the operands, but for those that `program` only widens.
+    Where terms cancel, rounding errors are larger than that. So we also allow for how far the
+    result moves when the operands move by eps.
     """
 
     def __init__(
-        self, compute: Callable[[Sequence[np.ndarray]], Any], operands: Sequence[np.ndarray]
+        self,
+        compute: Callable[[Sequence[np.ndarray]], Any],
+        operands: Sequence[np.ndarray],
+        program: str | None = None,
     ):
         leaves = jax.tree.leaves_with_path(compute(operands))
         self.names = [f"result{jax.tree_util.keystr(path)}" for path, _ in leaves]
@@ -37,8 +43,9 @@ class Expected:
             for _ in range(_NUDGES)
         ]
         floats = [operand for operand in operands if _eps(operand)]
+        eps = max((_eps(x) for x in floats if not _only_widened(x.dtype, program)), default=0)
         self._allowed = [
-            _allowed(result, [on_host(results[i]) for results in nudged], floats)
+            _allowed(result, [on_host(results[i]) for results in nudged], floats, eps)
             for i, result in enumerate(self.results)
         ]
 
@@ -72,6 +79,19 @@ def _eps(array: np.ndarray) -> float:
     return float(jnp.finfo(array.dtype).eps) if jnp.issubdtype(array.dtype, jnp.inexact) else 0.0
 
 
+def _only_widened(dtype: np.dtype, program: str | None) -> bool:
+    """Whether the StableHLO `program` does no arithmetic in this 16-bit dtype."""
+    name = {"bfloat16": "bf16", "float16": "f16"}.get(dtype.name)
+    if program is None or name is None:
+        return False
+    holds = re.compile(rf"[<x]{name}>").search
+    return all(
+        op in _MOVES or (op == "convert" and not holds(rest.rpartition("->")[2]))
+        for op, rest in re.findall(r"(?:stable|c)hlo\.(\w+)(.*)", program)
+        if holds(rest)
+    )
+
+
 def _wide(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
@@ -90,9 +110,9 @@ def _nudge(operand: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _allowed(
-    result: np.ndarray, nudged: Sequence[np.ndarray], operands: Sequence[np.ndarray]
+    result: np.ndarray, nudged: Sequence[np.ndarray], operands: Sequence[np.ndarray], eps: float
 ) -> np.ndarray:
-    tolerance = max(map(_eps, [result, *operands])) ** 0.6
+    tolerance = max(_eps(result), eps) ** 0.6
     sizes = _sizes(result)
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
     with np.errstate(invalid="ignore", over="ignore"):
