@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import shardwise as sw
 from shardwise.ops.attention import kernels
 from shardwise.ops.attention.kernels import build, cpu, dispatch
 from tests.helpers import assert_close, random
@@ -79,7 +80,8 @@ def test_the_sizes_for_avx512_avx2_and_neon_on_any_processor(width, monkeypatch,
     kernel = Kernel("cpu", np.float32)
     scores = {"bias": random(1, 4, 150, 203), "mask": random(2, 1, 150, 203) > -1}
     kernel.check(**kernel.operands(t=150, s=203, h=21), **scores, window=(90, 70))
-    assert len(called) == 2
+    kernel.check(**kernel.operands(b=1, t=40, s=400, h=5))  # has a plain tile
+    assert len(called) == 4
 
 
 def call(target, operands, shapes):
@@ -147,3 +149,17 @@ def test_every_float16_is_read_exactly():
     zeros = np.zeros_like(values)
     out, *_ = kernels.forward(zeros, zeros, values, scale=1.0, implementation="cpu")
     np.testing.assert_array_equal(out, values)
+
+
+@pytest.mark.parametrize("rise", [3, 7.5, 12, 150, -150])
+def test_a_later_tile_of_keys_above_or_below_the_peak_so_far(rise):
+    """Only some queries see the rise, and they share their lanes with queries that are NaN."""
+    q, k, v = random(1, 128, 1, 5), random(1, 700, 1, 5) / 100, random(1, 700, 1, 5, seed=1)
+    q[..., 0], k[..., 0] = 0, 0
+    q[0, 3], k[0, 200:600:150, 0, 0] = [1, 0, 0, 0, 0], rise
+    broken = np.isin(np.arange(128), [19, 35, 51])
+    expected = reference.forward(q, k, v, scale=1.0)[0]
+    q[0, broken] = np.nan
+    out = np.asarray(sw.dot_product_attention(q, k, v, scale=1.0, implementation="cpu"))
+    assert np.isnan(out[0, broken]).all()
+    assert_close(out[0, ~broken], expected[0, ~broken])

@@ -35,7 +35,44 @@ struct ForwardTile {
       total[0][v] = total[0][v] * decay + sum;
       peak[0][v] = Max(even, odd);
     }
-    Multiply(Write::kAdd, out, value.AsScalars().Transposed(), scores, features, out.width, keys);
+    AddValues(scores, value, keys, features);
+  }
+
+  // A faster way for a plain tile. It keeps the old peak, so each score becomes a weight while it
+  // is still in a register. Absorbs nothing, and returns false, if some row has no peak yet or has
+  // a score far above it.
+  bool AbsorbAtOldPeak(Vectors key, Vectors value, Index features, Vectors weights) {
+    constexpr float kHeadroom = 8;
+    constexpr int kVectors = kQueryTile / kLanes;
+    constexpr int kWidth = kVectors % kPanelVectors == 0 ? kPanelVectors : kPanelVectors - 1;
+    static_assert(kVectors % kWidth == 0 && kKeyTile % kPanelRows == 0);
+    if (std::count(peak.Floats(0), peak.Floats(0) + kQueryTile, -kInfinity) > 0) return false;
+
+    Vec sum[kVectors] = {}, excess = {};
+    for (int first = 0; first < kVectors; first += kWidth) {
+      for (Index j = 0; j < kKeyTile; j += kPanelRows) {
+        Vec scores[kPanelRows][kWidth] = {};
+        AddPanel(scores, key.From(j).AsScalars(), query.From(0, first), features);
+#pragma GCC unroll 8
+        for (int r = 0; r < kPanelRows; ++r) {
+#pragma GCC unroll 8
+          for (int v = 0; v < kWidth; ++v) {
+            const Vec above_peak = scores[r][v] - peak[0][first + v];
+            excess = Max(above_peak, excess);  // in this order, one row's NaN hides nothing
+            sum[first + v] += weights[j + r][first + v] = Exp(above_peak);
+          }
+        }
+      }
+    }
+    if (AcrossLanes(excess, Max)[0] > kHeadroom) return false;
+    for (int v = 0; v < kVectors; ++v) total[0][v] += sum[v];
+    AddValues(weights, value, kKeyTile, features);
+    return true;
+  }
+
+ private:
+  void AddValues(Vectors weights, Vectors value, Index keys, Index features) {
+    Multiply(Write::kAdd, out, value.AsScalars().Transposed(), weights, features, out.width, keys);
   }
 };
 
@@ -65,6 +102,9 @@ inline void ForwardRows(const Head& head, Range all_rows, Results results) {
     for (ForwardTile& tile : tiles) {
       const Range keys = head.KeysSeenBy(tile.rows).Within(held);
       const Index skipped = std::min(keys.begin, held.end) - held.begin;
+      if (scores.ArePlain(tile.rows, keys) && tile.AbsorbAtOldPeak(key, value, features, scores)) {
+        continue;
+      }
       if (scores.Compute(tile.rows, keys, tile.query, key.From(skipped))) {
         tile.Absorb(scores, value.From(skipped), keys.Size(), features);
       }

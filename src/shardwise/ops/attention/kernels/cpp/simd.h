@@ -125,6 +125,21 @@ inline void Transpose(Vectors from, Index rows, Index columns, Vectors to) {
   }
 }
 
+// Adds one panel of a b to `sums`, which stay in registers. depth > 0.
+template <int Rows, int Width>
+[[gnu::always_inline]] inline void AddPanel(Vec (&sums)[Rows][Width], Scalars a, Vectors b,
+                                            Index depth) {
+  Index k = 0;
+  do {
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const float x = a.data[r * a.row_step + k * a.column_step];
+#pragma GCC unroll 8
+      for (int v = 0; v < Width; ++v) sums[r][v] += x * b[k][v];
+    }
+  } while (++k < depth);
+}
+
 enum class Write { kSet, kAdd };
 
 // Multiplies as many panels of Rows x Width as fit in `rows`, and then narrower ones for the rest.
@@ -136,15 +151,7 @@ void MultiplyPanels(Write write, Vectors c, Scalars a, Vectors b, Index rows, In
   }
   for (; rows >= Rows; rows -= Rows, c = c.From(Rows), a.data += Rows * a.row_step) {
     Vec sums[Rows][Width] = {};
-    Index k = 0;
-    do {
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) {
-        const float x = a.data[r * a.row_step + k * a.column_step];
-#pragma GCC unroll 8
-        for (int v = 0; v < Width; ++v) sums[r][v] += x * b[k][v];
-      }
-    } while (++k < depth);
+    AddPanel(sums, a, b, depth);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8

@@ -69,7 +69,11 @@ struct Head {
   }
 
   void ReadKeys(const Input& from, Range keys, Vectors to) const {
-    for (Index j = 0; j < keys.Size(); ++j) from.Read(KeyOffset(keys.begin + j), a.features, to[j]);
+    constexpr Index kAhead = 12;  // other heads lie between the keys, which defeats the processor
+    for (Index j = keys.begin; j < keys.end; ++j) {
+      from.Prefetch(KeyOffset(std::min(j + kAhead, keys.end - 1)), a.features);
+      from.Read(KeyOffset(j), a.features, to[j - keys.begin]);
+    }
   }
 
   // Reads `rows` of a (B, T, N, H) array times `factor`, both as they are and transposed.
@@ -114,6 +118,12 @@ class Scores : public Scratch {
     return true;
   }
 
+  // Whether these scores fill a tile, with nothing added to them and none hidden.
+  bool ArePlain(Range rows, Range keys) const {
+    return rows.Size() == kQueryTile && keys.Size() == kKeyTile && !head_.a.bias.data &&
+           !head_.a.mask && AreInsideBand(rows, keys);
+  }
+
  private:
   enum class Shown { kNone, kSome, kAll };
 
@@ -148,12 +158,14 @@ class Scores : public Scratch {
     }
   }
 
+  bool AreInsideBand(Range rows, Range keys) const {
+    return keys.begin - head_.Query(rows.end - 1) >= head_.band().lowest &&
+           keys.end - 1 - head_.Query(rows.begin) <= head_.band().highest;
+  }
+
   void HideOutsideBand(Range rows, Range keys) {
+    if (AreInsideBand(rows, keys)) return;
     const Band& band = head_.band();
-    if (keys.begin - head_.Query(rows.end - 1) >= band.lowest &&
-        keys.end - 1 - head_.Query(rows.begin) <= band.highest) {
-      return;
-    }
     for (Index v = 0; v * kLanes < rows.Size(); ++v) {
       IntVec distance;
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -173,7 +185,7 @@ class Scores : public Scratch {
 // How many rows a task takes when so many are left to do. More of them share each tile of keys
 // that it reads; fewer keep all the threads busy to the end.
 inline Index RowsInTask(Index left, Index threads) {
-  return kQueryTile * std::clamp<Index>(left / kQueryTile / (3 * threads), 1, 16);
+  return kQueryTile * std::clamp<Index>(CeilDiv(left / kQueryTile, 2 * threads), 1, 16);
 }
 
 }  // namespace shardwise
