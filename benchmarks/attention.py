@@ -21,7 +21,7 @@ from benchmarks.timing import in_a_new_process, interleaved
 
 HEADS = 4
 MATMUL_SIZE = 2048
-ROUNDS = {512: 15, 1024: 11, 2048: 9, 4096: 7, 8192: 3}  # by length
+ROUNDS = {512: 101, 1024: 41, 2048: 21, 4096: 21, 8192: 3}  # by length
 LONGEST = 65536
 CONTENDERS = {"Shardwise": sw.dot_product_attention, "JAX": jax.nn.dot_product_attention}
 
