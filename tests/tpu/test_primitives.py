@@ -95,7 +95,7 @@ CASES = {
         functools.partial(sw.dot_product_attention, is_causal=True),
         [TOKENS] * 3,
         {(PERMUTE, ("y",)): 10 * block(TOKENS)},
-        {(PERMUTE, ("y",)): 18 * block(TOKENS) + 3 * ONE_FOR_EACH_QUERY},
+        {(PERMUTE, ("y",)): 18 * block(TOKENS) + 4 * ONE_FOR_EACH_QUERY},
     ),
     "paged attention": (
         paged,
