@@ -39,6 +39,14 @@ def kinds(fn, *args):
     return sorted(collective.kind for collective in sw.explain(fn, *args).collectives)
 
 
+def with_gradients(function):
+    def run(*operands):
+        result, pull_back = jax.vjp(function, *operands)
+        return result, pull_back(result)
+
+    return jax.jit(run)
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     """Compares pytrees, each leaf relative to its largest expected value."""
 

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, put, random
+from tests.helpers import assert_close, put, random, with_gradients
 
 
 @pytest.fixture
@@ -25,13 +25,6 @@ def compare(platform, axis_type):
     """Checks an op and its gradients against a reference on the CPU, and checks where they ran."""
     count = math.gcd(jax.device_count(), 8)
     mesh = jax.make_mesh((count,), ("x",), (axis_type,), devices=jax.devices()[:count])
-
-    def with_gradients(function):
-        def run(*operands):
-            result, pull_back = jax.vjp(function, *operands)
-            return result, pull_back(result)
-
-        return jax.jit(run)
 
     def compare(op, reference, operands, specs, tolerance=1e-4):
         with jax.set_mesh(mesh):

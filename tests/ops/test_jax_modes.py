@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, make_mesh, put, random
+from tests.helpers import assert_close, make_mesh, put, random, with_gradients
 
 TABLE = np.array([[4, 0, 2], [1, 3, 3]], np.int32)
 CASES = {
@@ -25,14 +25,6 @@ CASES = {
         [(random(2, 8, 6), P(None, "y"))] + [(random(4, 5, 3, 6, seed=i), P("y")) for i in (0, 1)],
     ),
 }
-
-
-def with_gradients(op):
-    def run(*operands):
-        result, pull_back = jax.vjp(op, *operands)
-        return result, pull_back(result)
-
-    return jax.jit(run)
 
 
 @pytest.mark.parametrize("name", CASES)
