@@ -1,27 +1,47 @@
 PYTHON ?= python3
 CHAPTERS ?= $(sort $(wildcard book/*.ipynb))
 WORKERS ?= 2
+JAX :=
+NEWEST_JAX := 0.12.2
 CUDA ?= cuda12
-BENCHMARKS ?= matmul fft attention paged_attention
+BENCHMARKS ?= compile_time jit_compile_time matmul fft spectral stencil attention attention_short \
+	attention_packed paged_attention
 
-# One environment for each Python version and purpose, so that PYTHON=... never mixes them.
+# One environment for each purpose, Python and JAX, so that PYTHON=... and JAX=... never mix them.
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VERSION := $(VERSION)$(if $(JAX),-jax-$(JAX))
 MAIN := .venv/main-$(VERSION)
+PACKAGE := .venv/package-$(VERSION)
 TPU := .venv/tpu-$(VERSION)
 GPU := .venv/gpu-$(VERSION)
+GPU_COMPILE := .venv/gpu-compile-$(VERSION)
 BENCH := .venv/bench-$(VERSION)
-PYTEST_WITH_CHAPTERS := -m pytest -n $(WORKERS) --dist loadscope --nbval-current-env
 
-.PHONY: book test notebooks stamp lint test-install test-tpu-compile test-gpu has-gpu bench \
-	environment clean
+# A chapter's cells must stay on one worker. The package's tests can be shared out more evenly.
+CHAPTER_TESTS = -m pytest -n $(WORKERS) --dist loadscope --nbval-current-env $(CHAPTERS) \
+	tests/with_flax
+PACKAGE_TESTS = -m pytest -n $(WORKERS) --dist worksteal --ignore tests/with_flax tests
 
-book: $(MAIN)/ready
+.PHONY: book wheel test test-chapters test-package notebooks stamp lint test-install test-site \
+	test-tpu-compile test-gpu-compile test-gpu has-gpu bench environment clean
+
+# Welcome links the wheel, and that makes Sphinx copy it into the site.
+book: wheel
 	$(MAIN)/bin/jupyter-book build . --all --warningiserror --keep-going --quiet
 	@echo "Open file://$(CURDIR)/_build/html/index.html"
 
-test: $(MAIN)/ready
-	$(MAIN)/bin/python $(PYTEST_WITH_CHAPTERS) \
-		$$($(MAIN)/bin/python -m scripts.chapters nbval-flag) $(CHAPTERS) tests
+wheel: $(MAIN)/ready
+	$(MAIN)/bin/hatchling build --target wheel --directory dist
+
+test: test-chapters
+	$(MAIN)/bin/python $(PACKAGE_TESTS)
+
+test-chapters: $(MAIN)/ready
+	$(MAIN)/bin/python $(CHAPTER_TESTS) $$($(MAIN)/bin/python -m scripts.chapters nbval-flag)
+
+# In an environment without Flax, which lags behind JAX.
+test-package: $(PACKAGE)/ready
+	$(PACKAGE)/bin/python $(PACKAGE_TESTS)
 
 notebooks: $(MAIN)/ready
 	$(MAIN)/bin/python -m scripts.chapters execute $(CHAPTERS)
@@ -34,20 +54,28 @@ lint: $(MAIN)/ready
 	$(MAIN)/bin/ruff format --check .
 	$(MAIN)/bin/mypy
 
-test-install: $(MAIN)/ready
-	$(MAIN)/bin/python -m pytest tests/installation
+test-install: book
+	$(MAIN)/bin/python -m pytest -n $(WORKERS) --dist worksteal tests/installation
+
+test-site: book
+	$(MAIN)/bin/python -m pytest -n $(WORKERS) tests/site
 
 # Without these variables, libtpu looks for a cloud metadata server.
 test-tpu-compile: $(TPU)/ready
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
-		TPU_WORKER_HOSTNAMES=localhost $(TPU)/bin/python -m pytest tests/tpu
+		TPU_WORKER_HOSTNAMES=localhost $(TPU)/bin/python -m pytest --optimize tests/tpu
+
+# Without the second variable, JAX's plugin insists on libraries that only running needs.
+test-gpu-compile: $(GPU_COMPILE)/ready
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(GPU_COMPILE)/bin/python -m pytest --optimize tests/gpu
 
 # JAX would otherwise give most of the GPU's memory to the first process.
 test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test-gpu: has-gpu $(GPU)/ready
-	$(GPU)/bin/python -m pytest --platform=gpu tests/test_platform.py \
-		tests/ops/attention/kernels/test_kernels.py
-	$(GPU)/bin/python $(PYTEST_WITH_CHAPTERS) --nbval-lax $(CHAPTERS) tests
+	$(GPU)/bin/python -m pytest --platform=gpu tests/test_platform.py tests/ops/attention/kernels
+	$(GPU)/bin/python $(CHAPTER_TESTS) --nbval-lax
+	$(GPU)/bin/python $(PACKAGE_TESTS)
 
 has-gpu:
 	@nvidia-smi --list-gpus || { echo "make test-gpu needs an NVIDIA GPU, and found none."; exit 1; }
@@ -58,16 +86,23 @@ bench: $(BENCH)/ready
 environment: $(MAIN)/ready
 
 clean:
-	rm -rf _build .venv
+	rm -rf _build dist .venv
 
+PIN = $(if $(JAX),'jax==$(JAX)',--constraint jax-versions.txt)
 $(MAIN)/ready: PACKAGES = --requirement requirements.txt
+$(PACKAGE)/ready: PACKAGES = --editable '.[notebook]' pytest pytest-xdist hypothesis nbformat
+$(PACKAGE)/ready: PIN = --upgrade '$(if $(JAX),jax==$(JAX),jax<=$(NEWEST_JAX))'
+$(PACKAGE)/ready: Makefile
 $(GPU)/ready: PACKAGES = --requirement requirements.txt 'jax[$(CUDA)]'
 $(TPU)/ready: PACKAGES = --editable . pytest 'jax[tpu]'
+# This extra is jax-cuda12-plugin and jax-cuda12-pjrt at JAX's own version, with no CUDA libraries.
+$(GPU_COMPILE)/ready: PACKAGES = --editable . pytest 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \
+	nvidia-cuda-runtime-cu12
 $(BENCH)/ready: PACKAGES = --editable '.[notebook]' jaxdecomp torch
 
 .venv/%/ready: requirements.txt jax-versions.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"Shardwise needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint jax-versions.txt $(PACKAGES)
+	$(@D)/bin/python -m pip install --quiet $(PIN) $(PACKAGES)
 	touch $@

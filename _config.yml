@@ -18,6 +18,7 @@ parse:
 sphinx:
   recursive_update: true # or the theme options below would replace the launch buttons
   extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
+  local_extensions: { site_data: scripts }
   config:
     myst_heading_anchors: 3
     default_role: literal # docstrings put code in single backticks
@@ -26,6 +27,8 @@ sphinx:
     autodoc_typehints: none # the docstrings give the types in words
     html_static_path: [book/_static]
     html_css_files: [shardwise.css]
+    html_js_files: [download.js, tables.js]
+    copybutton_exclude: .gp, .go # the prompts and the output of a docstring's example
     html_theme_options:
       logo: { text: Shardwise }
       navbar_persistent: [] # mends the phone menu and a doubled search bar

@@ -1,6 +1,9 @@
 format: jb-book
 root: book/welcome
 parts:
+  - caption: Quick start
+    chapters:
+      - file: book/your-own-kernel
   - caption: Foundations
     numbered: 1
     chapters:
@@ -13,18 +16,27 @@ parts:
       - file: book/04-the-three-callbacks
       - file: book/05-when-shardings-disagree
       - file: book/06-the-finished-primitive
+  - caption: Practice
+    chapters:
+      - file: book/predicting-collectives
   - caption: FFT
     numbered: 1
     chapters:
       - file: book/07-slabs-and-pencils
       - file: book/08-real-transforms
+  - caption: Stencils
+    chapters:
+      - file: book/stencils-and-halos
   - caption: Attention
     numbered: 1
     chapters:
       - file: book/09-an-sdpa-custom-call
       - file: book/10-splitting-the-sequence
       - file: book/11-rule-tables-and-composites
-  - caption: In practice
+  - caption: Decoding
+    chapters:
+      - file: book/paged-attention
+  - caption: Models and hardware
     numbered: 1
     chapters:
       - file: book/12-naming-shardings
@@ -32,6 +44,7 @@ parts:
       - file: book/14-tpus-gpus-and-many-hosts
   - caption: Reference
     chapters:
+      - file: book/cheat-sheet
       - file: book/questions
       - file: book/errors
       - file: book/api

@@ -16,14 +16,18 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from benchmarks.reporting import MIB, new_plot, peak_bytes, save_plot, save_table
+from benchmarks import reporting
+from benchmarks.reporting import MIB, new_plot, peak_bytes, save_plot
 from benchmarks.timing import in_a_new_process, interleaved
 
 HEADS = 4
 MATMUL_SIZE = 2048
-ROUNDS = {512: 101, 1024: 41, 2048: 21, 4096: 21, 8192: 3}  # by length
+ROUNDS = {512: 21, 1024: 15, 2048: 9, 4096: 7, 8192: 3}  # by length
+SETTLE = 0.03  # seconds
 LONGEST = 65536
 CONTENDERS = {"Shardwise": sw.dot_product_attention, "JAX": jax.nn.dot_product_attention}
+
+save_table = functools.partial(reporting.save_table, machine="machine-attention")
 
 
 def random_arrays(count, *shape):
@@ -43,16 +47,17 @@ def jax_pass(attention, causal, backward):
     return jax.jit(run)
 
 
-def torch_pass(arrays, causal, backward):
+def torch_pass(arrays, causal, backward, dtype="float32"):
     import torch
 
-    *qkv, dout = (torch.from_numpy(x).transpose(1, 2).contiguous() for x in arrays)
+    tensors = torch.from_numpy(arrays).to(getattr(torch, dtype))
+    *qkv, dout = (x.transpose(1, 2).contiguous() for x in tensors)
     qkv = [x.requires_grad_(backward) for x in qkv]
 
     def run():
         out = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=causal)
         results = (out, *torch.autograd.grad(out, qkv, dout)) if backward else (out,)
-        return [x.detach().transpose(1, 2).numpy() for x in results]
+        return [x.detach().transpose(1, 2) for x in results]
 
     return run
 
@@ -71,7 +76,7 @@ def compare(features, length, causal, backward):
 
     latest = {}
     keeping = {name: functools.partial(keep, latest, name, run) for name, run in runs.items()}
-    seconds = interleaved(keeping, ROUNDS[length])
+    seconds = interleaved(keeping, ROUNDS[length], SETTLE)
     for ours, theirs in zip(latest["Shardwise"], latest["JAX"], strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
@@ -141,7 +146,7 @@ def plot_rates(plot, rows):
     for name in rows[0]["_rates"]:
         plot.plot([row["_rates"][name] for row in rows], "o-", markersize=4, label=name)
     plot.plot([row["matmul GFLOP/s"] for row in rows], ":", color="grey", label="a matmul")
-    plot.set_xticks(range(len(rows)), [row["length"] for row in rows], fontsize=9)
+    plot.set_xticks(range(len(rows)), [row["length"] for row in rows])
     plot.set_xlabel("length")
 
 
@@ -155,9 +160,9 @@ def main():
         rows = [compare(*case, backward) for case in cases]
         save_table("attention-backward" if backward else "attention-forward", rows)
         plot_rates(plot, rows[: len(ROUNDS)])
-        plot.set_title("forward and backward" if backward else "forward")
-    plots[0].set(ylabel="GFLOP/s", ylim=(0, None))
-    plot.figure.legend(handles=plot.lines, loc="outside lower center", ncols=4)
+        plot.set(title="forward and backward" if backward else "forward", ylabel="GFLOP/s")
+    plot.set_ylim(0, None)
+    plot.figure.legend(handles=plot.lines, loc="outside lower center", ncols=2)
     save_plot("attention-rates")
 
     memory, longest = in_a_new_process(split_by_sequence)

@@ -65,10 +65,10 @@ def traffic():
         )
         plot.plot(theirs / 1024, ours / 1024, "o", markersize=3, label="×".join(map(str, shape)))
         plot.axline((0, 0), slope=1, color="grey", linewidth=0.8)
-        plot.set_title(f"result {result}", fontsize=10)
-    axes[0].set_ylabel("sw.matmul (KiB)")
+        plot.set_title(f"result {result}")
+    axes[1].set_ylabel("sw.matmul (KiB)")
     plot.figure.legend(handles=plot.lines[::2], loc="outside lower center", ncols=2)
-    axes[1].set_xlabel("jnp.matmul (KiB)")
+    axes[-1].set_xlabel("jnp.matmul (KiB)")
     save_table("matmul-bytes", rows)
     headings = ["the worst pair: a", "b", "result"]
     save_table("matmul-worst", [{h: f"`{s}`" for h, s in zip(headings, worst[1:], strict=True)}])
@@ -125,7 +125,7 @@ def planning():
         start = time.perf_counter()
         op.plan(*operands, out_sharding=sharding())
         seconds.append(time.perf_counter() - start)
-    times = sorted(seconds[1:])  # the first call also traces the kernel
+    times = sorted(seconds[1:])  # the first call also fills JAX's caches
     quantiles = {"median": statistics.median(times), "slowest of 100": times[-1]}
     return {f"{name} (ms)": f"{1e3 * value:.0f}" for name, value in quantiles.items()}
 

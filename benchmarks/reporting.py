@@ -6,10 +6,6 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
-from shardwise.notebook.plot_style import apply_plot_style
-
 FOLDER = Path(__file__).parent / "results"
 MIB = 2**20
 
@@ -20,22 +16,37 @@ def peak_bytes(compiled):
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
-def save_table(name, rows):
-    """`rows` are dicts with the same keys. A key that starts with `_` is for plots only."""
+def save_table(name, rows, gpu=None, machine="machine"):
+    """`rows` are dicts with the same keys. A key that starts with `_` is for plots only.
+
+    `gpu` describes the GPU that they were measured on, whose machine is recorded apart. `machine`
+    names the file that records any other machine.
+    """
     headings = [key for key in rows[0] if not key.startswith("_")]
     lines = [headings, ["---"] * len(headings), *([row[key] for key in headings] for row in rows)]
     text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
     print(name, text, sep="\n", flush=True)
     _write(f"{name}.md", text)
-    _write("machine.md", _machine())
+    if gpu:
+        _write("machine-gpu.md", f"- **GPU:** {gpu}.\n{_machine()}")
+    else:
+        _write(f"{machine}.md", _machine())
 
 
-def new_plot(columns=1, **options):
+def new_plot(panels, **options):
+    """Panels one above another, so that their text can be read at a phone's width."""
+    import matplotlib.pyplot as plt  # here, so that a benchmark with no plot needs only JAX
+
+    from shardwise.notebook.plot_style import apply_plot_style
+
     apply_plot_style()
-    return plt.subplots(1, columns, figsize=(6.4, 3.1), layout="constrained", **options)[1]
+    size = (4.6, 0.4 + 2 * panels)
+    return plt.subplots(panels, figsize=size, layout="constrained", **options)[1]
 
 
 def save_plot(name):
+    import matplotlib.pyplot as plt
+
     with plt.rc_context({"svg.hashsalt": name, "svg.fonttype": "none"}):
         plt.savefig(FOLDER / f"{name}.svg", metadata={"Date": None, "Creator": None})
     plt.close()

@@ -8,19 +8,23 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from scripts.versions import NEWEST_JAX
+from scripts.versions import BOOK_JAX
 
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
 }
 
-# Folds a solution in Colab, in Jupyter and in the book.
-FOLDED = {
-    "cellView": "form",
-    "jupyter": {"source_hidden": True, "outputs_hidden": True},
-    "mystnb": {"code_prompt_show": "Show the solution", "code_prompt_hide": "Hide the solution"},
-}
+FOLDED_TAGS = {"solution", "check"}
+
+
+def folded(tag: str) -> dict[str, object]:
+    """The metadata that folds a cell in Colab, in Jupyter and in the book."""
+    return {
+        "cellView": "form",
+        "jupyter": {"source_hidden": True, "outputs_hidden": True},
+        "mystnb": {"code_prompt_show": f"Show the {tag}", "code_prompt_hide": f"Hide the {tag}"},
+    }
 
 
 def execute(path: Path) -> None:
@@ -37,8 +41,8 @@ def execute(path: Path) -> None:
     chapter.nbformat_minor = 5
     for index, cell in enumerate(chapter.cells):
         cell.id = f"cell-{index}"
-        if "solution" in cell.metadata.get("tags", ()):
-            cell.metadata.update(FOLDED)
+        for tag in FOLDED_TAGS.intersection(cell.metadata.get("tags", ())):
+            cell.metadata.update(folded(tag))
     nbformat.write(chapter, path)
 
 
@@ -49,14 +53,15 @@ def main() -> None:
     commands.add_parser("nbval-flag")
     arguments = parser.parse_args()
 
-    outputs_comparable = version("jax") == NEWEST_JAX
+    outputs_comparable = version("jax") == BOOK_JAX
     if arguments.command == "nbval-flag":
         print("--nbval" if outputs_comparable else "--nbval-lax")
         return
     if not outputs_comparable:
         sys.exit(
-            f"The stored outputs come from JAX {NEWEST_JAX}, but this environment has "
-            f"{version('jax')}. Use Python 3.12 or later: make notebooks PYTHON=python3.12"
+            f"The stored outputs come from JAX {BOOK_JAX}, but this environment has "
+            f"{version('jax')}. Use Python 3.12 or later, and leave JAX= out: "
+            "make notebooks PYTHON=python3.12"
         )
     for path in arguments.chapters:
         print(f"Executing {path}", flush=True)

@@ -1,6 +1,7 @@
 """Writes the repository's address, from pyproject.toml, into the book's config and its chapters.
 
 Each chapter gets a launch button under its title, and a set-up cell for Colab ahead of its code.
+Where one names the wheel, it gets the current version.
 """
 
 import re
@@ -11,29 +12,10 @@ from string import Template
 
 import nbformat
 
-from scripts.versions import NEWEST_JAX, OLDEST_JAX, ROOT
+from scripts.versions import BOOK_JAX, OLDEST_JAX, ROOT, WHEEL
 
 BRANCH = "main"
-SETUP = """\
-# @title Set-up for Colab. Elsewhere it installs nothing.
-import subprocess
-import sys
-from importlib import metadata, util
-
-REPOSITORY = "$address"
-
-if "google.colab" in sys.modules:
-    assert REPOSITORY, "Set REPOSITORY to the git URL of Shardwise."
-    plugins = {"libtpu": "tpu", "jax_cuda12_plugin": "cuda12"}
-    extra = next((plugins[p] for p in plugins if util.find_spec(p)), "")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet"]
-    pip.append(f"jax[{extra}]>=$oldest,<=$newest")
-    pip.append(f"shardwise[notebook,flax] @ git+{REPOSITORY}")
-    done = subprocess.run(pip, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for name in sys.modules.keys() & ["jax", "numpy"]:
-        fresh = sys.modules[name].__version__ == metadata.version(name)
-        assert fresh, "Restart the session, and run this cell again.\""""
+SETUP = Template(Path(__file__).with_name("setup_cell.template").read_text().rstrip())
 
 # Folds the cell in Colab, in Jupyter and in the book.
 SETUP_METADATA = {
@@ -45,6 +27,7 @@ SETUP_METADATA = {
 
 _GITHUB = re.compile(r"https://github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?/?")
 _TITLE_AND_BUTTON = re.compile(r"\A(# .*\n\n)(?:\[Open in Colab\].*\n\n)?")
+_WHEEL = re.compile(r"shardwise-[\w.]+-py3-none-any\.whl")
 _STAMPED_CONFIG = re.compile(r"(# `make stamp` writes the rest of this file\.\n).*", re.DOTALL)
 
 
@@ -71,6 +54,10 @@ def stamp_config(path: Path, name: str | None) -> None:
     path.write_text(_STAMPED_CONFIG.sub(lambda match: match[1] + settings, path.read_text()))
 
 
+def setup_cell(address: str) -> str:
+    return SETUP.substitute(address=address, oldest=OLDEST_JAX, newest=BOOK_JAX, wheel=WHEEL)
+
+
 def stamp_chapter(path: Path, name: str | None) -> None:
     chapter = nbformat.read(path, as_version=4)
     link, address = "welcome.ipynb#in-colab", ""
@@ -79,12 +66,12 @@ def stamp_chapter(path: Path, name: str | None) -> None:
         address = f"https://github.com/{name}"
     opening = chapter.cells[0]
     opening.source = _TITLE_AND_BUTTON.sub(rf"\1[Open in Colab]({link})\n\n", opening.source)
+    for cell in chapter.cells:
+        cell.source = _WHEEL.sub(WHEEL, cell.source)
 
     if "setup" not in chapter.cells[1].metadata.get("tags", ()):
         chapter.cells.insert(1, nbformat.v4.new_code_cell())
-    chapter.cells[1].source = Template(SETUP).substitute(
-        address=address, oldest=OLDEST_JAX, newest=NEWEST_JAX
-    )
+    chapter.cells[1].source = setup_cell(address)
     chapter.cells[1].metadata = nbformat.from_dict(SETUP_METADATA)
     nbformat.write(chapter, path)
 

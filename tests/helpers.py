@@ -39,12 +39,16 @@ def kinds(fn, *args):
     return sorted(collective.kind for collective in sw.explain(fn, *args).collectives)
 
 
-def with_gradients(function):
+def pulled_back(function):
     def run(*operands):
         result, pull_back = jax.vjp(function, *operands)
         return result, pull_back(result)
 
-    return jax.jit(run)
+    return run
+
+
+def with_gradients(function):
+    return jax.jit(pulled_back(function))
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -66,3 +70,8 @@ def python_blocks(path):
         cells = json.loads(text)["cells"]
         text = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
     return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def in_order(parameter):
+    """A test's id. A set of strings prints in another order in each of xdist's workers."""
+    return str(sorted(parameter) if isinstance(parameter, set) else parameter)

@@ -1,9 +1,13 @@
 """Each test fails if JAX moves something that `_compat` relies on."""
 
 import functools
+import inspect
+import subprocess
+import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.layout import Layout
 from jax.extend.core import Primitive
@@ -64,15 +68,68 @@ def test_cudnn_attention_lowers_in_both_directions():
     assert text.count("__cudnn$fmhaSoftmax") == 2 and "CustomSPMDPartitioning" not in text
 
 
-def test_in_mesh_order_sorts_a_per_device_functions_axes():
+def test_splash_attention_has_its_tables_and_three_calls():
+    tables, *calls = _compat.splash_attention()
+    assert {"data_next", "block_mask", "q_sequence"} <= set(tables._fields)
+    assert all("mask_function" in inspect.signature(call).parameters for call in calls)
+
+
+def test_named_axes_are_those_of_shard_map_and_vmap():
     found = []
+    mapped = jax.vmap(lambda x: found.extend(_compat.named_axes()), axis_name="batch")
+    mesh = make_mesh(AxisType.Auto, b=2, a=4)
+    jax.eval_shape(jax.shard_map(mapped, mesh=mesh, in_specs=P(), out_specs=None), random(3))
+    assert dict(found) == {"b": 2, "a": 4, "batch": 3}
 
-    def per_device():
-        found.append(_compat.in_mesh_order(("a", "b")))
 
-    mesh = make_mesh(AxisType.Auto, b=2, c=2, a=2)
-    jax.eval_shape(jax.shard_map(per_device, mesh=mesh, in_specs=(), out_specs=None))
-    assert found == [("b", "a")]
+def test_a_jit_is_made_again_with_its_options():
+    jit = _compat.with_the_options_of(jax.jit(lambda x, n: x, static_argnums=1))
+    assert jit(lambda x, n: x[:n])(random(4), 2).shape == (2,)
+    assert _compat.with_the_options_of(lambda x: x) is None
+
+
+def test_a_jaxpr_loses_its_internal_refs():
+    closed = jax.make_jaxpr(lambda x: jax.new_ref(x)[...])(random(3))
+    assert closed.effects and not _compat.without_internal_refs(closed).effects
+
+
+def test_sharding_errors_cover_what_explicit_axes_refuse():
+    x = put(random(8, 8), make_mesh(AxisType.Explicit, x=2), P("x"))
+    for refused in (lambda: x.T @ x, lambda: x @ x.T):
+        with pytest.raises(_compat.SHARDING_ERRORS[:2]):
+            jax.eval_shape(refused)
+
+
+def test_only_an_old_jax_aborts_on_an_axis_name_that_is_not_ascii():
+    script = """
+import jax, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+jax.config.update("jax_num_cpu_devices", 2)
+jax.set_mesh(jax.make_mesh((2,), ("\\xe9",), devices=jax.devices("cpu")))
+jax.numpy.ones(2) + 1
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert (done.returncode != 0) == _compat.NEEDS_ASCII_AXIS_NAMES
+
+
+def test_stack_frames_can_be_left_out_of_the_rest_of_a_module():
+    def lower(ctx, x):
+        _compat.stop_recording_stack_frames(ctx.module_context)
+        return [x]
+
+    stop = Primitive("stop")
+    stop.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(stop, lower)
+
+    def earlier(x):
+        return jax.lax.sin(x)
+
+    def later(x):
+        return jax.lax.cos(x)
+
+    text = jax.jit(lambda x: later(stop.bind(earlier(x)))).lower(1.0).as_text(debug_info=True)
+    assert '.earlier"' in text
+    assert '.later"' not in text
 
 
 def test_has_gspmd_tells_whether_the_flag_selects_it():
@@ -142,8 +199,9 @@ def test_varying_axes_go_unchecked_inside_the_block():
     jax.eval_shape(jax.shard_map(per_device, mesh=mesh, in_specs=P("x"), out_specs=None), random(8))
 
 
-def test_weakly_typed_gives_a_weak_type():
-    assert jax.typeof(_compat.weakly_typed(jax.numpy.ones(2, "float32"))).weak_type
+def test_an_array_takes_a_weak_type():
+    weak = jax.ShapeDtypeStruct((2,), "float32", weak_type=True)
+    assert _compat.with_weak_type_of(jax.numpy.ones(2, "float32"), weak).weak_type
 
 
 def test_a_tracer_is_live_until_its_transformation_ends():
@@ -164,20 +222,62 @@ def lowered_by(rule, x):
     return jax.jit(lambda x: primitive.bind(x)).lower(x).as_text()
 
 
-def test_a_lowered_value_is_pinned_to_its_type():
-    def rule(ctx, x):
-        return [_compat.lower_with_sharding_in_types(ctx, x, ctx.avals_out[0])]
-
-    x = put(random(8), make_mesh(AxisType.Explicit, x=2), P("x"))
-    assert "sdy.sharding_constraint" in lowered_by(rule, x)
-
-
 def test_custom_partitioning_lowers_inside_a_primitive_that_is_given_devices():
     op = custom_partitioning(lambda x: x)
     op.def_partition(print, sharding_rule="i -> i")
 
     def rule(ctx, x):
-        return mlir.lower_fun(op, multiple_results=False)(_compat.with_device_assignment(ctx), x)
+        with_devices = _compat.with_device_assignment(ctx, mesh.abstract_mesh)
+        return mlir.lower_fun(op, multiple_results=False)(with_devices, x)
 
-    x = put(random(8), make_mesh(AxisType.Auto, x=2), P("x"))
+    mesh = make_mesh(AxisType.Auto, x=2)
+    x = put(random(8), mesh, P("x"))
     assert "CustomSPMDPartitioning" in lowered_by(rule, x)
+
+
+def test_a_primitive_is_lowered_with_another_rule():
+    traced = jax.jit(jax.lax.neg).trace(1.0)
+    lowered = _compat.lower_with_rule(traced, None, jax.lax.neg_p, lambda ctx, x: [x])
+    assert "negate" not in lowered.as_text()
+    assert "negate" in traced.lower().as_text()
+
+
+def test_a_lowered_program_has_its_meshs_devices():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[::-1], ("x",))
+
+    def devices(mesh):
+        x = jax.ShapeDtypeStruct((8,), "float32", sharding=NamedSharding(mesh, P("x")))
+        return _compat.devices_of(jax.jit(jax.lax.neg).trace(x).lower(lowering_platforms=("cpu",)))
+
+    assert devices(mesh) == tuple(mesh.devices)
+    assert devices(mesh.abstract_mesh) is None
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
+def test_is_tracing_inside_any_transformation(transform):
+    seen = [_compat.is_tracing()]
+    x = 1.0 if transform is jax.grad else np.ones(2)
+    transform(lambda x: seen.append(_compat.is_tracing()) or x)(x)
+    assert seen == [False, True]
+
+
+def test_static_arguments_are_completed_from_the_signature():
+    jitted = jax.jit(lambda x, n: x, static_argnames="n")
+    assert _compat.static_arguments(jitted) == ((1,), ("n",))
+
+
+def test_an_inline_jit_leaves_no_equation():
+    closed = jax.make_jaxpr(jax.jit(jax.lax.neg, inline=_compat.INLINE))(1.0)
+    assert [equation.primitive for equation in closed.eqns] == [jax.lax.neg_p]
+
+
+def test_a_cache_miss_hook_sees_only_new_arguments():
+    jitted, seen = jax.jit(lambda x: -x), []
+
+    def hook(*args, **kwargs):
+        seen.append(args[0].shape)
+        return _compat.call_uncached(jitted, args, kwargs)
+
+    hooked = _compat.with_cache_miss(jitted, hook)
+    assert [hooked(jax.numpy.ones(n)).sum() for n in (2, 2, 3)] == [-2, -2, -3]
+    assert seen == [(2,), (3,)]

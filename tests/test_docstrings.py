@@ -11,15 +11,17 @@ import pytest
 
 import shardwise as sw
 from scripts.versions import ROOT
-from tests.helpers import python_blocks
+from shardwise.partitioning.partitioned import PartitionedOp
+from tests.helpers import make_mesh, python_blocks, random
 
 NAMES = {"jax": jax, "jnp": jnp, "np": np, "sw": sw, "P": jax.P, "NamedSharding": jax.NamedSharding}
-WITH_EXAMPLES = sorted(set(sw.__all__) - {"Report", "ifftn", "irfftn"})
+WITH_EXAMPLES = sorted(set(sw.__all__) - {"Report", "ifftn"})
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.parametrize("name", [*WITH_EXAMPLES, "defvjp"])
 def test_the_example_runs(name):
-    test = doctest.DocTestParser().get_doctest(getattr(sw, name).__doc__, NAMES, name, None, 0)
+    text = getattr(PartitionedOp if name == "defvjp" else sw, name).__doc__
+    test = doctest.DocTestParser().get_doctest(text, NAMES, name, None, 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
     assert attempted and not failed
 
@@ -27,6 +29,12 @@ def test_the_example_runs(name):
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "book" / "api.md").read_text()
     assert [name for name in sw.__all__ if f":: shardwise.{name}\n" not in page] == []
+
+
+def test_the_api_pages_custom_vjp_with_a_collective_has_the_right_gradient(axis_type):
+    (block,), names = python_blocks(ROOT / "book" / "api.md"), dict(NAMES)
+    exec(block, names)
+    sw.check(names["total"], random(3, 8), mesh=make_mesh(axis_type, x=4), grad=True)
 
 
 def test_the_readme_example_prints_what_the_readme_shows():

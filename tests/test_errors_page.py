@@ -5,13 +5,16 @@ import signal
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
@@ -47,6 +50,12 @@ def raised(fn, *args, **kwargs):
     with pytest.raises(Exception) as caught:
         jax.block_until_ready(fn(*args, **kwargs))
     return f"{caught.type.__name__}: {caught.value}"
+
+
+def warned(fn, *args):
+    with pytest.warns(UserWarning) as caught:
+        fn(*args)
+    return f"UserWarning: {caught[0].message}"
 
 
 def last_words(script):
@@ -127,6 +136,16 @@ def _():
     yield from [output] * 3
 
 
+@reproduces("An axis name that is not ASCII")
+def _():
+    yield last_words("""
+        mesh = jax.make_mesh((2, 4), ("\\xe9", "y"), (jax.sharding.AxisType.Auto,) * 2)
+        x = jax.device_put(np.ones(8), jax.NamedSharding(mesh, jax.P("\\xe9")))
+        op.def_partition(running(lambda x: jax.lax.psum(x, "\\xe9")), sharding_rule="i -> i")
+        jax.jit(op)(x)
+    """)
+
+
 @reproduces("Any exception in the callback")
 def _():
     yield raised_by_matmul(per_device=lambda x, w: 1 / 0)
@@ -166,6 +185,14 @@ def _():
     grouped = matmul(kernel=lambda q, k: q, rule="(n g) h, n h -> (n g) h", g=4)
     q, k = put(random(8, 16), auto(), P("y")), put(random(2, 16), auto(), P())
     yield raised(jax.jit(lambda q, k: grouped(q, 2 * k)), q, k)
+
+
+@reproduces("64-bit mode as a context manager", not IS_OLDEST, "it works on this JAX")
+def _():
+    op = jax.jit(sw.partitioned("m n -> m")(lambda x: x.argmax(1)))
+    with jax.enable_x64(), warnings.catch_warnings(action="ignore"):
+        text = raised(op, put(random(4, 6, dtype=np.float64), auto(), P("x")))
+    yield text
 
 
 @reproduces("Callbacks and no rule")
@@ -255,6 +282,13 @@ def _():
     yield raised_by_matmul(kernel=lambda x, w: lax.psum(x @ w, "y"))
 
 
+@reproduces("A real round trip that does not match its operand")
+def _():
+    a = put(random(8, 16, 24), explicit(), P("x", "y"))
+    yield raised(lambda: a + sw.irfftn(sw.rfftn(a)))
+    yield raised(lax.scan, lambda a, _: (sw.irfftn(sw.rfftn(a)), None), a, length=2)
+
+
 @reproduces("An ambiguous result")
 def _():
     yield raised(jax.jit(matmul()), *split_along_k(explicit()))
@@ -328,6 +362,73 @@ def _():
     yield raised(jax.config.update, "jax_num_cpu_devices", 256)
 
 
+def doubled(x, tile=(8, 128), interpret=True):
+    def double_tile(x, y):
+        y[...] = 2 * x[...]
+
+    spec, like_x = pl.BlockSpec(tile, lambda i: (i, 0)), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    options = {"in_specs": [spec], "out_specs": spec, "interpret": interpret}
+    return pl.pallas_call(double_tile, like_x, grid=len(x) // tile[0], **options)(x)
+
+
+def by_rows(kernel):
+    return sw.partitioned("m n -> m n", need_replication_factors="n")(lambda x: kernel(x))
+
+
+def split_rows(mesh):
+    return put(random(32, 128), mesh, P("y"))
+
+
+def lowered_for_tpu(function, x):
+    return jax.jit(function).trace(x).lower(lowering_platforms=("tpu",))
+
+
+@reproduces("A grid of size 0, or rows that are NaN")
+def _():
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of JAX 0.12.2
+        message = raised(pltpu.emit_pipeline, lambda: None, grid=(4 // 8,))
+    yield message
+    yield raised(sw.check, by_rows(doubled), random(8, 128), mesh=explicit())
+
+
+@reproduces("A block shape that does not fit")
+def _():
+    op = by_rows(lambda x: doubled(x, (len(x) // 2, 128), interpret=False))
+    yield raised(lowered_for_tpu, op, put(random(96, 128), explicit(), P("y")))  # tiles of 12 rows
+    yield raised(doubled, random(3, 8, 128))
+
+
+@reproduces("`pallas_call` on Explicit axes")
+def _():
+    yield raised(doubled, split_rows(explicit()))
+
+
+@reproduces("`pallas_call` in a `shard_map`")
+def _():
+    mapped = jax.shard_map(doubled, mesh=auto(), in_specs=P("y"), out_specs=P("y"))
+    yield raised(jax.jit(mapped), split_rows(auto()))
+
+
+@reproduces("A Pallas kernel on several TPUs")
+def _():
+    def kernel(x):
+        return doubled(x, interpret=False)
+
+    cured = sw.jit(by_rows(kernel)).trace(split_rows(auto()))
+    assert "tpu_custom_call" in cured.lower(lowering_platforms=("tpu",)).as_text()
+    yield raised(lowered_for_tpu, kernel, split_rows(auto()))
+
+
+@reproduces("A Pallas kernel on a CPU")
+def _():
+    yield raised(doubled, jax.device_put(random(8, 128), jax.devices("cpu")[0]), interpret=False)
+
+
+@reproduces("Differentiating a Pallas kernel")
+def _():
+    yield raised(jax.jit(jax.grad(lambda x: by_rows(doubled)(x).sum())), split_rows(auto()))
+
+
 @reproduces("Export, and abstract meshes")
 def _():
     yield raised(jax.export.export(jax.jit(matmul())), *operands())
@@ -349,7 +450,11 @@ def _():
     yield raised(jax.jit(unregistered), random(2))
 
 
-@reproduces("The gradient of a split real FFT")
+@reproduces(
+    "The gradient of a split real FFT",
+    unless=jax.__version_info__ >= (0, 12, 2),
+    because="JAX 0.12.2 mended it",
+)
 def _():
     yield last_words("""
         fft, c = jax.numpy.fft, np.ones((8, 8, 5))
@@ -382,16 +487,101 @@ def _():
     yield raised(sw.partitioned("i -> i")(lambda x: jnp.zeros(8)), put(random(8), auto(), P("y")))
 
 
+@reproduces("A kernel that returns its halo, or no margin")
+def _():
+    yield raised(sw.partitioned("i -> i", halo={"i": 1})(lambda u: u), random(8))
+    yield raised(sw.partitioned("i -> i", result_halo={"i": 1})(lambda u: u), random(8))
+
+
+@reproduces("A halo that is too narrow")
+def _():
+    op = sw.partitioned("i -> i", halo={"i": 1})(lambda u: jnp.roll(u, 2)[1:-1])
+    yield raised(sw.check, op, random(8), mesh=auto())
+
+
+@reproduces("A rule that is too long")
+def _():
+    yield raised(sw.Rule, "i " * 30_000)
+
+
+def split_vector():
+    return put(random(8), auto(), P("y"))
+
+
+@reproduces("A size that is not a multiple of the tile")
+def _():
+    yield raised(sw.partitioned("i -> i", multiple_of={"i": 8})(jnp.sin), random(12))
+
+
+@reproduces("An unknown reduction")
+def _():
+    yield raised(sw.Rule, "i ->", reduction_factors={"i": "mean"})
+    yield raised(sw.Rule, "i j ->", reduction_factors={"i": "sum", "j": "max"})
+
+
+def raised_by_defvjp(save=lambda x: x, residuals="i", backward=lambda x, dy: dy + 0 * x):
+    op = sw.partitioned("i ->", reduction_factors="i")(lambda x: x.sum())
+    op.defvjp(lambda x: (x.sum(), save(x)), backward, residuals=residuals)
+    return raised(jax.vjp, op, split_vector())
+
+
+@reproduces("Residuals that do not fit")
+def _():
+    yield raised_by_defvjp(residuals="i, i")
+    yield raised_by_defvjp(save=lambda x: (x, x.max()), residuals="i, ", backward=lambda r, _: r[0])
+
+
+@reproduces("Cotangents that do not fit")
+def _():
+    yield raised_by_defvjp(backward=lambda x, dy: (x, x))
+    yield raised_by_defvjp(backward=lambda x, dy: dy)
+
+
+@reproduces("A kernel that has changed")
+def _():
+    scales = iter(range(100))
+    yield raised(sw.partitioned("i -> i")(lambda x: x * next(scales)), split_vector())
+
+
+@reproduces("A kernel that fails on its blocks")
+def _():
+    op = sw.partitioned("i -> i")(lambda x: x + jnp.ones(8))
+    with pytest.raises(TypeError) as caught:
+        op(split_vector())
+    yield "\n".join(caught.value.__notes__)
+    yield warned(jax.jit(op), split_vector())
+
+
+@reproduces("A forgotten collective")
+def _():
+    yield warned(sw.partitioned("i ->", permutation_factors="i")(lambda x: x.sum()), split_vector())
+
+
+@reproduces("A `Ref`")
+def _():
+    ref = jax.new_ref(jnp.zeros(8))
+    yield raised(sw.partitioned("i -> i")(lambda ref: jax.ref.swap(ref, ..., 1.0)), ref)
+    yield raised(jax.jit(sw.partitioned("i -> i")(lambda x: x * ref[0])), random(8))
+
+
+@reproduces("Symbolic shapes")
+def _():
+    shape, sharding = jax.export.symbolic_shape("4 * b"), split_vector().sharding
+    x = jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)
+    yield raised(jax.export.export(jax.jit(sw.partitioned("i -> i")(jnp.sin))), x)
+
+
 @reproduces("An op that runs whole")
 def _():
-    with pytest.warns(UserWarning) as caught:
-        jax.export.export(jax.jit(lambda x, w: sw.matmul(x, w)))(*operands())
-    yield f"UserWarning: {caught[0].message}"
+    yield warned(jax.export.export(jax.jit(lambda x, w: sw.matmul(x, w))), *operands())
 
 
 @reproduces("A verdict from `sw.check`")
 def _():
     yield raised(sw.check, sw.partitioned("i -> i")(lambda x: x[::-1]), random(8), mesh=auto())
+    op = sw.partitioned("i -> i")(lambda x: x)
+    op.defvjp(lambda x: (x, ()), lambda _, dy: dy * len(dy) / 8)
+    yield raised(sw.check, op, random(8), mesh=explicit(), grad=True)
 
 
 @pytest.mark.parametrize(("heading", "reproduction"), list(REPRODUCTIONS.values()))

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
 from tests.helpers import assert_close, put, random, with_gradients
+from tests.ops.attention.kernels import gpu
 
 
 @pytest.fixture
@@ -22,17 +23,20 @@ def platform(request):
 
 @pytest.fixture
 def compare(platform, axis_type):
-    """Checks an op and its gradients against a reference on the CPU, and checks where they ran."""
+    """Checks an op and its gradients against the CPU, and where they ran. Gives their program."""
     count = math.gcd(jax.device_count(), 8)
     mesh = jax.make_mesh((count,), ("x",), (axis_type,), devices=jax.devices()[:count])
 
     def compare(op, reference, operands, specs, tolerance=1e-4):
         with jax.set_mesh(mesh):
-            actual = with_gradients(op)(*map(put, operands, [mesh] * len(specs), specs))
+            placed = list(map(put, operands, [mesh] * len(specs), specs))
+            compiled = with_gradients(op).lower(*placed).compile()
+            actual = compiled(*placed)
         for array in jax.tree.leaves(actual):
             assert [device.platform for device in array.devices()] == [platform] * count
         on_cpu = jax.device_put(operands, jax.devices("cpu")[0])
         assert_close(actual, with_gradients(reference)(*on_cpu), tolerance)
+        return compiled.as_text()
 
     return compare
 
@@ -51,12 +55,14 @@ def test_transforms(compare, name, dtype):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (jnp.bfloat16, 3e-2)])
 def test_attention(compare, dtype, tolerance):
-    """On a GPU, bfloat16 goes to cuDNN."""
+    """On a GPU that has it, bfloat16 goes to cuDNN."""
     operands = [random(2, 128, heads, 32, dtype=dtype, seed=i) for i, heads in enumerate([6, 3, 3])]
     ours, theirs = (
         functools.partial(m.dot_product_attention, is_causal=True) for m in (sw, jax.nn)
     )
-    compare(ours, theirs, operands, [P(None, "x")] * 3, tolerance)
+    program = compare(ours, theirs, operands, [P(None, "x")] * 3, tolerance)
+    fused = dtype == jnp.bfloat16 and gpu.why_no_cudnn() is None
+    assert gpu.cudnn_passes(program) == ({"forward", "backward"} if fused else set())
 
 
 def test_paged_attention(compare):

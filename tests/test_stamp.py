@@ -4,7 +4,7 @@ import nbformat
 import pytest
 
 from scripts.stamp import stamp
-from scripts.versions import ROOT
+from scripts.versions import ROOT, WHEEL
 
 
 @pytest.fixture
@@ -50,4 +50,12 @@ def test_an_address_reaches_the_config_and_every_chapter(copy):
 def test_an_address_that_colab_cannot_open_changes_nothing(copy):
     with pytest.raises(ValueError, match="only from GitHub"):
         stamp_with("OWNER/NAME", copy)
+    assert stamped_files(copy) == stamped_files(ROOT)
+
+
+def test_the_link_to_the_wheel_follows_the_version(copy):
+    welcome = copy / "book" / "welcome.ipynb"
+    assert f"](../dist/{WHEEL})" in welcome.read_text()
+    welcome.write_text(welcome.read_text().replace(WHEEL, "shardwise-0.0.1-py3-none-any.whl"))
+    stamp(copy)
     assert stamped_files(copy) == stamped_files(ROOT)

@@ -12,16 +12,19 @@ jobs:
   make:
     name: ${{ matrix.targets }} (Python ${{ matrix.python }})
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         include:
           - { python: "3.11", targets: test }
           - { python: "3.12", targets: test }
-          - { python: "3.13", targets: test }
-          - { python: "3.13", targets: lint book }
-          - { python: "3.13", targets: test-tpu-compile test-install }
+          - { python: "3.13", targets: test PYTEST_ADDOPTS=--optimize }
+          - { python: "3.13", targets: test JAX=0.11.2 }
+          - { python: "3.13", targets: test-package }
+          - { python: "3.13", targets: lint book test-install }
+          - { python: "3.13", targets: test-gpu-compile }
+          - { python: "3.13", targets: test-tpu-compile }
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

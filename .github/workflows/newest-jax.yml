@@ -9,7 +9,19 @@ permissions:
   contents: read
 
 jobs:
-  test:
+  package:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.x"
+      - run: make test-package NEWEST_JAX=999
+
+  # This fails while Flax lags behind JAX. Once it passes, the book's JAX can be raised.
+  chapters:
+    continue-on-error: true
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
@@ -19,4 +31,4 @@ jobs:
           python-version: "3.x"
       - run: make environment
       - run: .venv/main-*/bin/python -m pip install --upgrade jax flax optax
-      - run: make test
+      - run: make test-chapters

@@ -5,23 +5,42 @@ JAX moves it.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import custom_partitioning as _custom_partitioning
-from jax._src import sharding_impls as _sharding_impls
-from jax._src.interpreters import mlir as _mlir
+from jax._src import pjit as _pjit
+from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lib import utils as _jaxlib_utils
-from jax.sharding import Sharding
+from jax._src.named_sharding import DuplicateSpecError as _DuplicateSpecError
+from jax.experimental.layout import with_layout_constraint as _with_layout_constraint
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Sharding
 
 # JAX 0.12 removed GSPMD, the only caller of the infer and propagate callbacks. The flag that
 # selected it is still accepted there, so only the version tells.
 HAS_GSPMD = jax.__version_info__ < (0, 12)
+
+# In JAX 0.10, Shardy aborts the process if the mesh has a non-ASCII axis name. 0.11.2 does not.
+NEEDS_ASCII_AXIS_NAMES = jax.__version_info__ < (0, 11, 2)
+
+# The `inline` of a jit that leaves no equation of its own. JAX 0.11 changed what True means.
+INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+# What JAX raises for a type that Explicit axes do not allow. The first two have no public name.
+SHARDING_ERRORS = (
+    _core.ShardingTypeError,
+    _DuplicateSpecError,
+    TypeError,
+    ValueError,
+    NotImplementedError,
+)
 
 
 def partition_holders(lowered: jax.stages.Lowered) -> list[Any]:
@@ -41,6 +60,16 @@ def compile_afresh(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.
     """
     with _config.persistent_cache_min_compile_time_secs(float("inf")):
         return lowered.compile({"xla_dump_large_constants": False, **options})
+
+
+def stop_recording_stack_frames(context: mlir.ModuleContext) -> None:
+    """Lowers the rest of one module without stack frames.
+
+    JAX reads `jax_traceback_in_locations_limit` only when it begins to lower a module.
+    """
+    caches = context.traceback_caches
+    with _config.traceback_in_locations_limit(0):
+        caches.traceback_to_location_cache = type(caches)().traceback_to_location_cache
 
 
 @contextmanager
@@ -97,22 +126,36 @@ def cudnn_attention(*arrays: jax.Array, scale: float, causal: bool) -> list[jax.
     return fused._dot_product_attention_bwd_p.bind(*arrays[:3], *unused, *arrays[3:], **options)
 
 
+def splash_attention() -> tuple[Callable[..., Any], ...]:
+    """Splash attention's `MaskInfo`, and its three Pallas calls: forward, dq, and dk with dv.
+
+    Its public kernel takes a mask that is fixed while tracing, or else a dense one, and its
+    backward pass takes no log-sum-exp from outside. A ring needs both.
+    """
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+
+    return (
+        splash.mask_info_lib.MaskInfo,
+        splash._splash_attention_forward,
+        splash._splash_attention_bwd_dq,
+        splash._splash_attention_bwd_dkv,
+    )
+
+
 def with_layout_constraint(array: jax.Array, layout: Any) -> jax.Array:
     """Left out before JAX 0.12, where the constraint is lost and gathers its operand besides."""
-    from jax.experimental.layout import with_layout_constraint as constrain
-
-    return constrain(array, layout) if jax.__version_info__ >= (0, 12) else array
+    return _with_layout_constraint(array, layout) if jax.__version_info__ >= (0, 12) else array
 
 
-def text_with_constants(traced: Any) -> str:
+def text_with_constants(traced: jax.stages.Traced) -> str:
     """A program's StableHLO. JAX 0.12 would turn its large constants into arguments."""
     return traced.lower(
         lowering_platforms=(jax.default_backend(),),
-        _private_parameters=_mlir.LoweringParameters(hoist_constants_as_args=False),
+        _private_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
     ).as_text()
 
 
-def attributes_of(equation: Any) -> dict[str, Any]:
+def attributes_of(equation: JaxprEqn) -> dict[str, Any]:
     """The keywords of an `ffi_call` or a `composite`, whose equation keeps them hashable."""
     from jax._src.ffi import _unwrap_kwargs_hashable
     from jax._src.hashable_array import HashableArray
@@ -126,13 +169,15 @@ def attributes_of(equation: Any) -> dict[str, Any]:
     }
 
 
-def composite_constant_count(equation: Any) -> int:
+def composite_constant_count(equation: JaxprEqn) -> int:
     """How many leading operands are the decomposition's constants. Only their empty names tell."""
     decomposition = equation.params.get("call_jaxpr") or equation.params["jaxpr"]  # before 0.12
     return (decomposition.jaxpr.debug_info.arg_names or ()).count("")
 
 
-def scan_operands(equation: Any, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def scan_operands(
+    equation: JaxprEqn, operands: list[Any]
+) -> tuple[list[Any], list[Any], list[Any]]:
     """A scan's constants, carry and scanned arrays. Newer versions keep trees, not counts."""
     if "ft_in" in equation.params:
         consts, carry, xs = map(list, equation.params["ft_in"].update(operands).unpack())
@@ -142,14 +187,9 @@ def scan_operands(equation: Any, operands: list[Any]) -> tuple[list[Any], list[A
     return operands[:start], operands[start:end], operands[end:]
 
 
-def varying_axes_unchecked() -> Any:
+def varying_axes_unchecked() -> AbstractContextManager[None]:
     """Turns off an enclosing `shard_map`'s varying-axes check, which FFI and Pallas calls fail."""
     return _config._check_vma(False)
-
-
-def weakly_typed(array: jax.Array) -> jax.Array:
-    """Gives a block back the weak type of a Python scalar, which `custom_partitioning` drops."""
-    return _lax._convert_element_type(array, array.dtype, weak_type=True)
 
 
 def is_live(array: jax.Array) -> bool:
@@ -162,27 +202,80 @@ def to_hlo_sharding(sharding: Sharding, rank: int) -> Any:
     return sharding._to_xla_hlo_sharding(rank)
 
 
-def lower_with_sharding_in_types(ctx: Any, value: Any, aval: Any) -> Any:
-    """Pins a lowered value to the Explicit axes of its type, as JAX's own primitives do."""
-    return _mlir.lower_with_sharding_in_types(ctx, value, aval)
-
-
-def with_device_assignment(ctx: Any) -> Any:
+def with_device_assignment(
+    ctx: mlir.LoweringRuleContext, mesh: AbstractMesh
+) -> mlir.LoweringRuleContext:
     """A lowering context that has devices, which `custom_partitioning` insists on.
 
     JAX supplies them only for primitives on a private list, and refuses a program with such a
     primitive if it has an abstract mesh or two meshes. Our callbacks use no device, so any will do.
     """
-    context = ctx.module_context.axis_context
-    devices = context.device_assignment or (jax.devices()[0],) * context.num_devices
-    with_devices = _sharding_impls.ShardingContext(context.num_devices, devices)
+    devices = (jax.devices()[0],) * max(mesh.size, 1)
+    with_devices = mlir.ShardingContext(len(devices), devices, None if mesh.empty else mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=with_devices))
 
 
-def in_mesh_order(axes: tuple[str, ...]) -> tuple[str, ...]:
-    """A per-device function's axes in the mesh's order, the only one that `ppermute` takes.
+def lower_with_rule(
+    traced: jax.stages.Traced,
+    platforms: tuple[str, ...] | None,
+    primitive: Primitive,
+    rule: Callable[..., Any],
+) -> jax.stages.Lowered:
+    """Lowers with another rule for one primitive. The rule is in the keys of JAX's caches."""
+    parameters = mlir.LoweringParameters(override_lowering_rules=((primitive, rule),))
+    return traced.lower(lowering_platforms=platforms, _private_parameters=parameters)
 
-    JAX 0.10 ignores any other order, and later versions raise. Under `custom_partitioning` no mesh
-    is in context to tell it.
+
+def devices_of(lowered: jax.stages.Lowered) -> tuple[jax.Device, ...] | None:
+    """The devices that a program is lowered for, or None if it has only an abstract mesh."""
+    devices = getattr(lowered._lowering, "_device_list")  # noqa: B009
+    return None if devices is None else tuple(devices)
+
+
+def is_tracing() -> bool:
+    """Whether a transformation encloses this call, which its arguments need not show."""
+    return not _core.trace_state_clean()
+
+
+def with_cache_miss(jitted: Any, cache_miss: Callable[..., Any]) -> Any:
+    """A copy of a jit that calls `cache_miss` whenever it leaves JAX's C++ fast path.
+
+    No other hook sees a call's shardings and yet costs a repeated call nothing.
     """
-    return tuple(axis for axis in _core.get_axis_env().axis_sizes if axis in axes)
+    copy = jitted.__new__(type(jitted))
+    copy.__setstate__(jitted.__getstate__() | {"cache_miss": cache_miss})
+    return copy
+
+
+def call_uncached(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What a `cache_miss` must return: a jit's results, and the entry for its fast path."""
+    return jitted._cache_miss(*args, **kwargs)
+
+
+def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """A jit's `static_argnums` and `static_argnames`, each completed from the other."""
+    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+
+
+def with_weak_type_of(array: jax.Array, type_: jax.ShapeDtypeStruct) -> jax.Array:
+    """No public function makes an array weakly typed."""
+    if jax.typeof(array).weak_type == type_.weak_type:
+        return array
+    return _lax._convert_element_type(array, array.dtype, weak_type=type_.weak_type)
+
+
+def named_axes() -> tuple[tuple[Hashable, int], ...]:
+    """The axes of the enclosing `shard_map`s and `vmap`s, with their sizes."""
+    return tuple(_core.get_axis_env().axis_sizes.items())
+
+
+def with_the_options_of(jitted: object) -> Callable[[Callable[..., Any]], object] | None:
+    """A decorator like the `jax.jit(...)` that made `jitted`, or None if no jit made it."""
+    options = vars(jitted).get("_jit_info") if type(jitted).__name__ == "PjitFunction" else None
+    return options and (lambda function: _pjit._cpp_pjit(function, options))
+
+
+def without_internal_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Rewrites the `Ref`s that a jaxpr creates as arrays. JAX cannot do so inside a primitive."""
+    has_some = any(isinstance(e, _core.InternalMutableArrayEffect) for e in closed.effects)
+    return _pxla._discharge_internal_refs(closed) if has_some else closed

@@ -1,4 +1,4 @@
-"""How an op tells `explain` why it communicates: a note that travels in the HLO's op names."""
+"""How an op tells `explain` why it communicates: a named scope, kept in the HLO's op names."""
 
 import re
 from contextlib import AbstractContextManager

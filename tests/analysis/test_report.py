@@ -3,8 +3,8 @@ import linecache
 import jax
 
 import shardwise as sw
+from shardwise.analysis.explain.source import users_line
 from shardwise.analysis.report import Collective
-from shardwise.analysis.source import users_line
 
 REPORT = sw.Report(
     [

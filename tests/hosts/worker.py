@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import shardwise as sw
 from tests.helpers import assert_close, kinds, random
 from tests.ops.attention.kernels import reference
+from tests.partitioning.examples import layer_by_hand
 
 
 def put(array, mesh, *spec):
@@ -73,6 +74,15 @@ def ring_attention(mesh):
     assert_close(result_and_gradients(op, *operands), (out, *gradients[:3]))
 
 
+def two_passes(mesh):
+    a, b = random(6, 16), random(16, 10)
+    operands = put(a, mesh, "y", "x"), put(b, mesh, "x")
+    function = sw.jit(lambda a, b: sw.matmul(-a, b) + layer_by_hand()(a, b))
+    text = function.lower(*operands).as_text()
+    assert_equal(np.uint32(zlib.crc32(text.encode())), "The programs differ.")
+    assert_close(fetch(function(*operands)), np.tanh(a) @ np.sin(b) - a @ b)
+
+
 def einshard():
     def product(a, b):
         return sw.matmul(sw.einshard(a, "m k -> m* k"), sw.einshard(b, "k n -> k n*"))
@@ -102,6 +112,8 @@ def main(address, rank):
         for case in (matmul, complex_transforms, real_transforms, ring_attention):
             case(mesh)
             print("passed", case.__name__, axis_type.name)
+    two_passes(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2))
+    print("passed two_passes")
     einshard()
     print("passed einshard")
 

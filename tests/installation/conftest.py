@@ -1,11 +1,13 @@
 """These tests make environments and download packages into them: `make test-install`."""
 
-import os
+import json
 import shutil
 import subprocess
 import sys
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 from scripts.versions import ROOT
 
@@ -30,22 +32,38 @@ def repository(tmp_path_factory):
 
 
 class Environment:
-    """A new virtual environment, with a working directory and a kernel cache of its own."""
+    """A new virtual environment, with a working directory and a Jupyter kernel of its own."""
 
     def __init__(self, path):
         run(sys.executable, "-m", "venv", path / "venv")
-        self.path, self.executable = path, str(path / "venv" / "bin" / "python")
-        self.variables = os.environ | {"XDG_CACHE_HOME": str(path / "cache")}
-        self.variables.pop("PYTHONPATH", None)
-
-    def install(self, *packages):
-        run(self.executable, "-m", "pip", "install", "--quiet", *packages)
+        self.executable, self.folder = str(path / "venv" / "bin" / "python"), path / "work"
+        self.folder.mkdir()
+        kernel = path / "kernels" / "bare"
+        kernel.mkdir(parents=True)
+        command = [self.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        (kernel / "kernel.json").write_text(json.dumps({"argv": command, "display_name": "bare"}))
 
     def python(self, *arguments):
-        return run(self.executable, *arguments, cwd=self.path, env=self.variables)
+        return run(self.executable, *arguments, cwd=self.folder)
+
+    def install(self, *packages, cwd=None):
+        run(self.executable, "-m", "pip", "install", "--quiet", *packages, cwd=cwd)
+
+    def installed(self):
+        listed = json.loads(self.python("-m", "pip", "list", "--format=json"))
+        return {package["name"].lower(): package["version"] for package in listed}
+
+    def execute(self, cells):
+        """Runs cells in a new kernel, as "Run all" does."""
+        notebook = nbformat.v4.new_notebook(cells=cells)
+        resources = {"metadata": {"path": self.folder}}
+        NotebookClient(notebook, kernel_name="bare", resources=resources).execute()
 
 
 @pytest.fixture
-def environment(tmp_path):
+def environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    monkeypatch.setenv("PIP_COMPILE", "0")  # most modules are never imported
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     yield Environment(tmp_path)
     shutil.rmtree(tmp_path / "venv")

@@ -1,68 +1,87 @@
-"""The set-up cell as Colab meets it: an old JAX, an old IPython, and no checkout."""
+"""A reader's way from the rendered site to "Run all", with Colab's packages and no checkout.
 
-import json
+What can go wrong with the upload is in `tests/test_setup_cell.py`, which needs no pip.
+"""
+
 import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from scripts.versions import NEWEST_JAX, OLDEST_JAX, ROOT
+from scripts.stamp import setup_cell
+from scripts.versions import ROOT, WHEEL
 
-COLAB_PACKAGES = ["jax==0.7.2", "ipython==7.34.0", "ipykernel==6.17.1"]
-BE_COLAB = "import google.colab"
+PAGES = ROOT / "_build" / "html" / "book"
+COLABS_JAX = "0.11.2"  # the newest that accepts Colab's NumPy
 # Between them, these need the older JAX, a C++ compiler, Matplotlib and Flax.
 CHAPTERS = os.environ.get("SHARDWISE_COLAB_CHAPTERS", "04 09 13").split()
 
 
+def download(chapter, suffix):
+    """The file with this suffix that a chapter's page offers."""
+    (page,) = PAGES.glob(f"{chapter}*.html")
+    (link,) = set(re.findall(rf'href="(\.\./[^"]*\.{suffix})"', page.read_text()))
+    return PAGES / link
+
+
 @pytest.fixture
-def execute(environment, monkeypatch):
-    """Runs the first cells of a chapter, or all, in a kernel of the bare environment."""
-    environment.install(*COLAB_PACKAGES)
-    stand_in = environment.path / "google" / "colab"  # which JAX imports from
-    stand_in.mkdir(parents=True)
-    (stand_in / "__init__.py").write_text("output = None")
-    kernel = environment.path / "kernels" / "bare"
-    kernel.mkdir(parents=True)
-    command = [environment.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    (kernel / "kernel.json").write_text(json.dumps({"argv": command, "display_name": "bare"}))
-    monkeypatch.setenv("JUPYTER_PATH", str(environment.path))
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-
-    def execute(prefix, address, before=BE_COLAB, cells=None):
-        (path,) = ROOT.glob(f"book/{prefix}*.ipynb")
-        chapter = nbformat.read(path, as_version=4)
-        lines = chapter.cells[1].source.splitlines()
-        chapter.cells[1].source = "\n".join(
-            f"REPOSITORY = {address!r}" if line.startswith("REPOSITORY =") else line
-            for line in lines
-        )
-        chapter.cells = [nbformat.v4.new_code_cell(before), *chapter.cells[:cells]]
-        resources = {"metadata": {"path": environment.path}}
-        NotebookClient(chapter, kernel_name="bare", resources=resources).execute()
-
-    return execute
+def colab(environment):
+    packages = Path(__file__).with_name("colab-packages.txt")
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", environment.executable]
+    subprocess.run([*uv, "--quiet", "--requirement", packages], check=True)
+    shutil.copy(ROOT / "tests" / "colab.py", environment.folder / "stand_in.py")
+    return environment
 
 
-def test_the_set_up_cell_prepares_colab_and_nothing_else(execute, environment, repository):
-    def installed():
-        listed = json.loads(environment.python("-m", "pip", "list", "--format=json"))
-        return {package["name"].lower(): package["version"] for package in listed}
-
-    bare = installed()
-    execute("welcome", repository.as_uri(), before="", cells=2)
-    with pytest.raises(CellExecutionError, match=r"AssertionError.*: Set REPOSITORY"):
-        execute("welcome", "", cells=2)
-    assert installed() == bare
-
-    execute("welcome", repository.as_uri())
-    assert installed()["jax"] in (OLDEST_JAX, NEWEST_JAX)
-    assert installed()["ipython"] == "7.34.0"
-    for prefix in CHAPTERS:
-        execute(prefix, repository.as_uri())
+def cells_of(chapter, *dialogs, address=""):
+    """A chapter as downloaded, behind a cell that plays Colab. The set-up cell is the third."""
+    cells = nbformat.read(download(chapter, "ipynb"), as_version=4).cells
+    # Leaves the cell as it is in a copy of the book with this address.
+    cells[1].source = setup_cell(address)
+    dialogs = [list(map(str, paths)) for paths in dialogs]
+    return [nbformat.v4.new_code_cell(f"import stand_in; stand_in.start(*{dialogs})"), *cells]
 
 
-def test_a_session_that_has_imported_the_old_jax_is_told_to_restart(execute, repository):
-    with pytest.raises(CellExecutionError, match=r"AssertionError.*: Restart the session"):
-        execute("welcome", repository.as_uri(), before=f"{BE_COLAB}; import jax", cells=2)
+def assert_prepared(colab, before):
+    after = colab.installed()
+    assert after["jax"] == after["jaxlib"] == COLABS_JAX
+    for imported in ("numpy", "matplotlib", "ipython", "ipykernel"):
+        assert after[imported] == before[imported]
+
+
+def test_run_all_with_an_uploaded_wheel(colab, tmp_path):
+    before = colab.installed()
+    colab.execute(cells_of("welcome")[1:3])  # outside Colab
+    with pytest.raises(CellExecutionError, match=r"AssertionError.*needs the wheel.*got nothing"):
+        colab.execute(cells_of("welcome", []))
+    assert colab.installed() == before
+
+    wheel = download("welcome", "whl")
+    assert wheel.name == WHEEL
+    downloaded_twice = shutil.copy(wheel, tmp_path / f"{wheel.stem} (1).whl")
+    cells = cells_of("welcome", [downloaded_twice])
+    colab.execute([*cells, nbformat.v4.new_code_cell(cells[2].source)])
+    assert_prepared(colab, before)
+
+    for chapter in CHAPTERS:  # these find the wheel beside them
+        colab.execute(cells_of(chapter))
+
+
+def test_run_all_with_an_address(colab, repository):
+    before = colab.installed()
+    colab.execute(cells_of("12", address=repository.as_uri()))  # a chapter with Flax
+    assert_prepared(colab, before)
+
+
+def test_a_session_that_has_imported_the_old_jax_works_after_one_restart(colab):
+    shutil.copy(download("welcome", "whl"), colab.folder)
+    cells = cells_of("welcome")
+    with pytest.raises(CellExecutionError, match=r"AssertionError.*jax 0\.7\.2 was imported"):
+        colab.execute([cells[0], nbformat.v4.new_code_cell("import jax"), *cells[1:]])
+    colab.execute(cells)

@@ -113,4 +113,4 @@ def test_reads_the_abort_log_of_each_jax(ending):
         f'  File "{sys.prefix}/a.py", line 8, in infer\nValueError: oops{ending}'
         "*** Check failure stack trace: ***\n"
     )
-    assert older_jax.cause_of_death(log).splitlines()[1:] == ["ValueError: oops"]
+    assert older_jax.abort_message(log).splitlines()[1:] == ["ValueError: oops"]

@@ -47,17 +47,17 @@ def test_keeps_each_call_with_its_real_arguments(mesh, x):
 
 def test_table_for_a_terminal(x):
     op = scale_op()
-    assert repr(record(lambda x: op(x, 3), x).of("partition", "per-device function")) == (
+    assert repr(record(lambda x: op(x, 3), x).of("partition", "lower_fn")) == (
         "partition (call 1)\n"
         "  receives  factor: 3\n"
         "            mesh: x=2, y=4\n"
         "            arg_shapes[0]: f32[8,12] P('x', 'y')\n"
         "            result_shape: f32[8,12] P('x', 'y')\n"
         "  returns   mesh: x=2, y=4\n"
-        "            function: <lambda>\n"
+        "            lower_fn: <lambda>\n"
         "            result: P('x', 'y')\n"
         "            operands[0]: P('x', 'y')\n"
-        "per-device function (call 2)\n"
+        "lower_fn (call 2)\n"
         "  receives  block: f32[4,3]\n"
         "  returns   f32[4,3]"
     )

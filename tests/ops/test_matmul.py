@@ -85,6 +85,8 @@ def test_bad_operands(a, b, error, message):
         sw.matmul(a, b)
 
 
+# From JAX 0.12.2, `jnp.matmul` warns that this is deprecated, and so does ours.
+@pytest.mark.filterwarnings("ignore:Input type is incompatible with:DeprecationWarning")
 def test_a_whole_number_result_of_floats_is_rounded_once(mesh):
     a, b = np.full((6, 8), 0.25, np.float32), np.ones((8, 3), np.float32)
     product = jax.jit(lambda a, b: sw.matmul(a, b, preferred_element_type=jnp.int32))

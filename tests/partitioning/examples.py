@@ -3,6 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxlib import lapack
 
 import shardwise as sw
@@ -35,3 +38,17 @@ def lapack_cholesky(a):
 def positive_definite(*batch, size):
     a = random(*batch, size, size)
     return a @ np.swapaxes(a, -1, -2) + size * np.eye(size, dtype=np.float32)
+
+
+def layer_by_hand(**options):
+    """`layer` as a raw `custom_partitioning` op, in which `x` decides how k is split."""
+
+    def partition(mesh, operands, _):
+        (m, k), (_, n) = (operand.sharding.spec for operand in operands)
+        n = None if n in (m, k) else n
+        x, w, y = (NamedSharding(mesh, spec) for spec in (P(m, k), P(k, n), P(m, n)))
+        return mesh, lambda x, w: jax.lax.psum(layer(x, w), k or ()), y, (x, w)
+
+    op = custom_partitioning(layer)
+    op.def_partition(**{"partition": partition, "sharding_rule": "m k, k n -> m n"} | options)
+    return op

@@ -1,5 +1,7 @@
 """Bad input is refused at the call, while tracing, with the rule, the shapes and the cure."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +19,12 @@ MATMUL = "m k, k n -> m n"
     ("rule", "kernel", "operands", "message"),
     [
         (MATMUL, lambda *xs: xs[0], (X,), "2 operand.*there are 1.*static_argnums"),
-        (MATMUL, jnp.matmul, (X[None], W), "operand 0 has rank 3.*'m k'.*rank 2"),
+        (MATMUL, jnp.matmul, (X[None], W), "a has rank 3.*'m k'.*rank 2"),
         ("mk,kn->mn", jnp.matmul, (X, W), "separate the factors.*'m k'"),
         (MATMUL, jnp.matmul, (X, W[:5]), "'k', has size 5, but 'k' has size 12 in dimension 1"),
-        ("... k, ... k -> ... k", jnp.add, (X, X[0]), "operand 1 has rank 1"),
-        (MATMUL, lambda x, w: (x @ w).T, (X, W), "dimension 0 of result 0, 'm', has size 4"),
-        (MATMUL, lambda x, w: (x @ w)[0], (X, W), "result 0 has rank 1"),
+        ("... k, ... k -> ... k", jnp.add, (X, X[0]), r"args\[1\] has rank 1"),
+        (MATMUL, lambda x, w: (x @ w).T, (X, W), "dimension 0 of result, 'm', has size 4"),
+        (MATMUL, lambda x, w: (x @ w)[0], (X, W), "result has rank 1"),
         (MATMUL, lambda x, w: (x @ w, x), (X, W), "1 result.*there are 2"),
         ("(a b) j -> (a b) j", jnp.negative, (X,), "do not settle.*sizes="),
         ("(a b) j, j a -> j", lambda x, w: x[0], (X, W[:, :3]), "has size 8, but 'a' has size 3"),
@@ -33,7 +35,7 @@ def test_shapes_that_do_not_fit(rule, kernel, operands, message):
     with pytest.raises(ValueError, match=message) as caught:
         jax.eval_shape(op, *operands)
     assert repr(sw.Rule(rule)) in str(caught.value)
-    assert str([operand.shape for operand in operands]) in str(caught.value)
+    assert all(f"  {operand.shape}  " in str(caught.value) for operand in operands)
 
 
 def test_a_result_that_does_not_shrink_with_the_blocks(mesh):
@@ -45,7 +47,7 @@ def test_a_result_that_does_not_shrink_with_the_blocks(mesh):
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [
-        ((X, "fast"), {}, "'fast', which is not an array.*static_argnames"),
+        ((X, "fast"), {}, "scale = 'fast', which is not an array.*static_argnames"),
         ((X, 2.0), {"shift": [1]}, "'shift'.*not hashable"),
         ((X,), {}, "missing.*scale"),
         ((X, 2.0), {"mesh_axes": {}}, "unexpected keyword"),
@@ -64,6 +66,8 @@ def test_bad_arguments(args, kwargs, message):
     ("decorate", "error", "message"),
     [
         (lambda f: sw.partitioned(f)(X), TypeError, "rule included"),
+        (lambda f: sw.partitioned(f)(X, W, scale=2), TypeError, "rule included"),
+        (lambda f: sw.partitioned("m 1 -> m"), ValueError, "size 1 needs a name"),
         (lambda f: sw.partitioned(3), TypeError, "string, a Rule"),
         (lambda f: sw.partitioned(lambda x: 3)(f)(X), TypeError, "string, a Rule"),
         (lambda f: sw.partitioned(sw.Rule("i -> i"), sizes={}), TypeError, "finished Rule"),
@@ -78,11 +82,8 @@ def test_bad_decoration(decorate, error, message):
 
 
 def test_a_tracer_hidden_in_an_object():
-    class Holder:
-        __slots__ = ("factor",)
-
     def scale(x, factor):
-        holder = Holder()
+        holder = types.ModuleType("settings")
         holder.factor = factor
         return sw.partitioned("i j -> i j")(lambda x: x * holder.factor)(x)
 
@@ -99,3 +100,35 @@ def test_out_sharding_with_other_keys_than_the_results(mesh):
     op = sw.partitioned("i j -> i j, i j")(lambda x: {"low": x - 1, "top": x + 1})
     with pytest.raises(ValueError, match=r"\['low'\], \['top'\], but out_sharding has \['high'\]"):
         op(put(random(8, 12), mesh, P("x")), out_sharding={"low": P("x"), "high": P("y")})
+
+
+def test_an_error_quotes_only_a_part_of_a_long_rule_or_argument():
+    pattern = " ".join(f"f{index}" for index in range(3000))
+    with pytest.raises(ValueError, match="rank 3000") as of_rule:
+        sw.partitioned(f"{pattern} -> {pattern}")(jnp.sin)(X)
+    with pytest.raises(TypeError, match="not an array") as of_argument:
+        sw.partitioned("i -> i")(jnp.sin)("a" * 10**6)
+    assert max(len(str(caught.value)) for caught in (of_rule, of_argument)) < 1000
+
+
+def test_an_error_names_each_operand_and_shows_its_pattern():
+    @sw.partitioned("m k, k n, n -> m n")
+    def affine(x, params):
+        return x @ params["w"] + params["b"]
+
+    with pytest.raises(ValueError, match="does not fit its rule") as caught:
+        affine(X, params={"w": W, "b": W[0]})
+    first, _, *table = str(caught.value).splitlines()
+    assert """params["b"] has rank 1, but its pattern 'k n'""" in first
+    assert table == [
+        """  x            (8, 12)  'm k'""",
+        """  params["b"]  (4,)     'k n'""",
+        """  params["w"]  (12, 4)  'n'""",
+        "  The arrays in a dict are matched in the sorted order of its keys.",
+    ]
+
+
+def test_an_error_about_many_operands_stays_short():
+    with pytest.raises(ValueError, match="and 976 more") as caught:
+        sw.partitioned("i -> i")(lambda *arrays: arrays[0])(*[W[0]] * 1000)
+    assert "arrays[1] " in str(caught.value) and len(str(caught.value)) < 2000

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import re
@@ -115,6 +116,52 @@ def test_invalid_cases_name_cause_and_position(case, outcome):
 def test_malformed(expression, cause):
     with pytest.raises(ValueError, match=re.escape(cause)):
         sw.make_sharding(expression)
+
+
+MANY = " ".join(map("".join, itertools.product("abcdefgh", repeat=4)))
+LONG = "n" * 15_000
+
+
+def test_an_expression_may_be_as_long_as_the_limit_and_no_longer():
+    text = f"{MANY} -> {MANY}*".ljust(50_000)
+    assert sw.make_sharding(text).shard_shape((8,) * 4096) == (8,) * 4095 + (1,)
+    with pytest.raises(ValueError) as caught:
+        sw.einshard(np.ones(8), text + "?")
+    assert str(caught.value) == (
+        "The einshard expression has 50,001 characters, but the limit is 50,000. "
+        "Use shorter names, or '...' for whole dimensions."
+    )
+    assert "50,000 characters" in sw.make_sharding.__doc__
+
+
+LONG_MISTAKES = {  # each with the text that the caret points at
+    "unexpected '?'": (f"{MANY} ? -> {MANY}", "?"),
+    "appears twice": (f"{LONG} -> {LONG} {LONG}*", "n"),
+    "is missing on the left": (f"a -> a* {LONG}", "n"),
+    "a count of 5,000 digits is too large": (f"a -> a{'9' * 5000}", "999"),
+    "does not divide 8 devices": (f"a -> a{'9' * 100}", "a999"),
+    "20001 stars must share": (f"a -> a* {'* ' * 20_000}", "a*"),
+    "does not split 8 ways": (f"{LONG} -> {LONG}*", "n"),
+    "cannot split": (f"{LONG} b -> * {LONG}* b*", "n"),
+}
+
+
+@pytest.mark.parametrize("cause", LONG_MISTAKES)
+def test_errors_shorten_what_they_quote(cause):
+    expression, culprit = LONG_MISTAKES[cause]
+    x = np.ones((6,) * len(expression.partition("->")[0].split()[:2]))
+    with pytest.raises(ValueError, match=re.escape(cause)) as caught:
+        sw.einshard(x, expression, mesh=make_mesh(AxisType.Auto, x=2, y=4))
+    _, excerpt, caret = str(caught.value).splitlines()
+    assert excerpt[caret.index("^") :].startswith(culprit)
+    assert len(str(caught.value)) < 600
+
+
+def test_huge_numbers():
+    assert sw.make_sharding(f"a -> a{'0' * 5000}8") == sw.make_sharding("a -> a8")
+    for n_dims in 10**5000, -(10**5000):
+        with pytest.raises(ValueError, match="<int too long to print>"):
+            sw.make_sharding("a -> a*", n_dims=n_dims)
 
 
 def test_wrong_arguments():

@@ -1,5 +1,4 @@
 import pytest
-from flax.core import spmd
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -8,32 +7,29 @@ import shardwise as sw
 
 RULES = {"batch": "x", "heads": "y", "embed": None, "all": ("x", "y")}
 SWAP = (("x", "y"), ("y", "x"))
+RENAMED = [
+    (P(), P()),
+    (P("batch", None, "heads"), P("x", None, "y")),
+    (P("embed", "all"), P(None, ("x", "y"))),
+    (P("other", "batch"), P("other", "x")),
+    (P(P.UNCONSTRAINED, "batch"), P(P.UNCONSTRAINED, "x")),
+]
 
 
-@pytest.mark.parametrize(
-    ("spec", "expected"),
-    [
-        (P(), P()),
-        (P("batch", None, "heads"), P("x", None, "y")),
-        (P("embed", "all"), P(None, ("x", "y"))),
-        (P("other", "batch"), P("other", "x")),
-        (P(P.UNCONSTRAINED, "batch"), P(P.UNCONSTRAINED, "x")),
-    ],
-)
-def test_agrees_with_flax(spec, expected):
+@pytest.mark.parametrize(("spec", "expected"), RENAMED)
+def test_renames_a_spec_by_rules_in_any_form(spec, expected):
     pairs = tuple(RULES.items())
-    assert spmd.apply_rules(spec, pairs) == expected
     for rules in RULES, pairs, iter(pairs), [list(pair) for pair in pairs]:
         assert sw.apply_rules(spec, rules) == expected
 
 
-def test_shardings_and_formats_agree_with_flax(mesh):
+def test_renames_shardings_and_formats(mesh):
     sharding = NamedSharding(mesh, P("x", None, "y"))
     swapped = NamedSharding(mesh, P("y", None, "x"))
-    assert sw.apply_rules(sharding, SWAP) == spmd.apply_rules(sharding, SWAP) == swapped
+    assert sw.apply_rules(sharding, SWAP) == swapped
     layout = Layout((2, 0, 1))
     form = Format(layout, sharding)
-    assert sw.apply_rules(form, SWAP) == spmd.apply_rules(form, SWAP) == Format(layout, swapped)
+    assert sw.apply_rules(form, SWAP) == Format(layout, swapped)
 
 
 @pytest.mark.parametrize(

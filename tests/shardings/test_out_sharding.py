@@ -43,35 +43,37 @@ def test_every_form_gives_the_sharding_with_one_reduce_scatter(mesh, form, in_co
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_operands_on_no_mesh(mesh, wrap):
-    wish = NamedSharding(mesh, P("x", "y"))
-    result = wrap(functools.partial(sw.matmul, out_sharding=wish))(X, jnp.asarray(W))
+    requested = NamedSharding(mesh, P("x", "y"))
+    result = wrap(functools.partial(sw.matmul, out_sharding=requested))(X, jnp.asarray(W))
     assert_close(result, X @ W)
-    assert has_sharding(result, mesh, wish.spec)
+    assert has_sharding(result, mesh, requested.spec)
     with jax.set_mesh(mesh):
-        result = wrap(functools.partial(sw.matmul, out_sharding=wish.spec))(X, W)
-    assert has_sharding(result, mesh, wish.spec)
+        result = wrap(functools.partial(sw.matmul, out_sharding=requested.spec))(X, W)
+    assert has_sharding(result, mesh, requested.spec)
 
 
 def test_an_eager_call_has_the_layout(mesh):
-    wish = Format(COLUMN_MAJOR, NamedSharding(mesh, P("x")))
-    result = sw.matmul(put(X, mesh, P("x")), W, out_sharding=wish)
+    requested = Format(COLUMN_MAJOR, NamedSharding(mesh, P("x")))
+    result = sw.matmul(put(X, mesh, P("x")), W, out_sharding=requested)
     assert result.format.layout.major_to_minor == (1, 0)
     assert_close(result, X @ W)
 
 
 def test_an_eager_call_has_the_memory_kind(mesh):
-    wish = NamedSharding(mesh, P("x"), memory_kind="pinned_host")
-    assert sw.matmul(X, W, out_sharding=wish).sharding.memory_kind == "pinned_host"
+    requested = NamedSharding(mesh, P("x"), memory_kind="pinned_host")
+    assert sw.matmul(X, W, out_sharding=requested).sharding.memory_kind == "pinned_host"
 
 
 def test_a_format_under_grad_and_vmap(mesh):
-    wish = Format(COLUMN_MAJOR, NamedSharding(mesh, P("x", "y")))
+    requested = Format(COLUMN_MAJOR, NamedSharding(mesh, P("x", "y")))
 
     def gradients(matmul):
         return jax.jit(jax.vmap(jax.grad(lambda x: (matmul(x, W) ** 2).sum())))
 
     xs = random(3, 16, 24)
-    actual = gradients(functools.partial(sw.matmul, out_sharding=wish))(put(xs, mesh, P(None, "x")))
+    actual = gradients(functools.partial(sw.matmul, out_sharding=requested))(
+        put(xs, mesh, P(None, "x"))
+    )
     assert_close(actual, gradients(jnp.matmul)(xs))
 
 
@@ -86,7 +88,7 @@ def test_one_for_each_result(mesh):
 
 def test_bad_wishes(mesh):
     reversed_mesh = Mesh(np.flip(mesh.devices), mesh.axis_names, mesh.axis_types)
-    for wish, error, message in [
+    for requested, error, message in [
         ("x", TypeError, "PartitionSpec, a NamedSharding"),
         (("x", None), TypeError, "PartitionSpec, a NamedSharding"),
         (
@@ -103,7 +105,7 @@ def test_bad_wishes(mesh):
         (NamedSharding(reversed_mesh, P()), ValueError, "other devices"),
     ]:
         with pytest.raises(error, match=message):
-            sw.matmul(put(X, mesh, P("x")), W[:, :10], out_sharding=wish)
+            sw.matmul(put(X, mesh, P("x")), W[:, :10], out_sharding=requested)
 
 
 def test_a_spec_with_no_mesh():
@@ -125,3 +127,14 @@ def test_both_kinds_of_axis_on_one_dimension():
     assert has_sharding(product(explicit_first)(a, b[:, 0]), mesh, explicit_first)
     with pytest.raises(ValueError, match="Put a dimension's Explicit axes first"):
         jax.jit(product(auto_first))(a, b)
+
+
+def test_a_later_op_does_not_add_auto_axes_to_the_result(mesh):
+    double = sw.partitioned("m n -> m n")(lambda x: 2 * x)
+
+    def program(x):
+        y = double(x, out_sharding=P("x", None))
+        return y, y * x
+
+    y, _ = jax.jit(program)(put(random(8, 12), mesh, P("x", "y")))
+    assert has_sharding(y, mesh, P("x", None))

@@ -6,8 +6,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from scripts.versions import ROOT
-from tests.helpers import python_blocks
+from tests.chapter_14 import FFT_FOR_TPU, compile_the_matmul
 from tests.test_errors_page import QUOTED
 
 
@@ -21,8 +20,10 @@ def test_raw_custom_partitioning_fails_as_the_errors_page_says(tpus):
         jax.jit(op).lower(jax.ShapeDtypeStruct((64,), "float32", sharding=rows)).compile()
 
 
-def test_the_script_of_chapter_14():
-    blocks = python_blocks(ROOT / "book" / "14-tpus-gpus-and-many-hosts.ipynb")
-    (script,) = (block for block in blocks if "get_topology_desc" in block)
-    assert "assert" in script
-    exec(script, {})
+def test_the_fft_of_chapter_14():
+    assert "assert" in FFT_FOR_TPU
+    exec(FFT_FOR_TPU, {})
+
+
+def test_the_op_of_chapter_3_under_sw_jit(tpus):
+    assert compile_the_matmul(tpus).kinds == ["all-reduce"]

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
+from tests.helpers import pulled_back
+from tests.partitioning.own_kernels import cross_entropy, rms_norm_for_tpu
 
 XY = ("x", "y")
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
@@ -35,13 +38,32 @@ def paged(q, k_pages, v_pages):
     return sw.paged_attention(q, k_pages, v_pages, np.full(4, 40, np.int32), table)
 
 
+def packed(q, k, v):
+    ids = np.arange(2 * 1024, dtype=np.int32).reshape(2, 1024) // 300
+    options = {"is_causal": True, "balance": False, "logits_soft_cap": 30.0, "return_lse": True}
+    out, lse = sw.dot_product_attention(q, k, v, segment_ids=ids, **options)
+    return out * jax.nn.sigmoid(lse)[..., None]
+
+
+@sw.partitioned("i j k -> i j k", halo={"i": (2, 1), "j": 1}, boundary={"j": "edge"})
+def difference(u):
+    return u[3:, 2:] - u[:-3, :-2]
+
+
+@sw.partitioned("i j k -> i j k", result_halo={"j": (0, 11)}, boundary="zero")
+def spread(u):
+    return jnp.pad(u, [(0, 0), (0, 11), (0, 0)]) + jnp.pad(u, [(0, 0), (11, 0), (0, 0)])
+
+
 ROWS, COLUMNS = array("f4", (256, 512), "x"), array("f4", (512, 1024), None, "y")
 ALONG_K = array("f4", (256, 512), None, "y"), array("f4", (512, 1024), "y")
+SPLIT_ROWS, WEIGHTS = array("f4", (256, 512), XY), array("f4", (512,))
 PRODUCT = 256 * 1024 * 4
 SLAB, PENCIL = array("c8", (32, 64, 128), XY), array("c8", (32, 64, 128), "x", "y")
 REAL, HALF = array("f4", (32, 64, 128), "x", "y"), array("c8", (32, 64, 65), None, XY)
 LINE = array("c8", (4096,), XY)
 TOKENS = array("f4", (2, 1024, 6, 128), "x", "y")
+NARROW, IDS = array("f4", (2, 1024, 6, 64), "x", "y"), block(array("i4", (2, 1024), "x", "y"))
 ONE_FOR_EACH_QUERY = block(TOKENS) // 128
 PENCIL_MOVES = {
     (ALL_TO_ALL, ("x",)): block(PENCIL) / 2,
@@ -51,7 +73,7 @@ REAL_MOVES = {(ALL_TO_ALL, ("y",)): block(REAL) * 3 / 4, (ALL_TO_ALL, XY): block
 
 
 def linear(op, operand, sent):
-    """A transform's backward pass sends what its forward pass does."""
+    """A linear op's backward pass sends what its forward pass does."""
     return op, [operand], sent, sent
 
 
@@ -76,6 +98,17 @@ CASES = {
     "fftn of a line": linear(sw.fftn, LINE, {(ALL_TO_ALL, XY): 3 * block(LINE) * 7 / 8}),
     "rfftn": linear(sw.rfftn, REAL, REAL_MOVES),
     "irfftn": linear(functools.partial(sw.irfftn, out_sharding=P("x", "y")), HALF, REAL_MOVES),
+    "a halo with corners": linear(
+        difference,
+        REAL,
+        {(PERMUTE, ("x",)): 3 * 16 * 128 * 4, (PERMUTE, ("y",)): 2 * (16 + 3) * 128 * 4},
+    ),
+    "a result halo wider than a block": linear(
+        spread,
+        array("f4", (32, 64, 128), None, ("y", "x")),
+        # The device two blocks on has the same place along x.
+        {(PERMUTE, XY): 32 * 8 * 128 * 4, (PERMUTE, ("y",)): 32 * 3 * 128 * 4},
+    ),
     "attention by batch and heads": (
         sw.dot_product_attention,
         [
@@ -97,6 +130,12 @@ CASES = {
         {(PERMUTE, ("y",)): 10 * block(TOKENS)},
         {(PERMUTE, ("y",)): 18 * block(TOKENS) + 4 * ONE_FOR_EACH_QUERY},
     ),
+    "packed ring attention with a cap, a sink and narrow values": (
+        packed,
+        [TOKENS, TOKENS, NARROW],
+        {(PERMUTE, ("y",)): 3 * (block(TOKENS) + block(NARROW) + IDS)},
+        {(PERMUTE, ("y",)): 7 * (block(TOKENS) + block(NARROW)) + 3 * IDS},
+    ),
     "paged attention": (
         paged,
         [array("f4", (4, 16, 128), None, XY), *[array("f4", (8, 12, 32, 128), XY)] * 2],
@@ -105,9 +144,12 @@ CASES = {
     ),
 }
 
+WITH_SPLASH = [case for case in CASES if "attention" in case and "paged" not in case]
+PASSES = {"fwd", "dq", "dkv"}
 
-def on_tpus(operands, tpus, axis_type):
-    mesh = jax.make_mesh((2, 4), XY, (axis_type,) * 2, devices=tpus)
+
+def on_mesh(operands, devices, axis_type):
+    mesh = jax.make_mesh((2, 4), XY, (axis_type,) * 2, devices=devices)
     return [
         jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
         for shape, dtype, spec in operands
@@ -125,32 +167,68 @@ def sent(fn, operands):
     return totals
 
 
-def both_passes(op):
-    def run(*operands):
-        result, pull_back = jax.vjp(op, *operands)
-        return result, pull_back(result)
-
-    return run
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_on_explicit_axes(tpus, case):
     op, operands, forward, backward = CASES[case]
-    operands = on_tpus(operands, tpus, AxisType.Explicit)
+    operands = on_mesh(operands, tpus, AxisType.Explicit)
     assert sent(op, operands) == forward
-    assert sent(both_passes(op), operands) - collections.Counter(forward) == backward
+    assert sent(pulled_back(op), operands) - collections.Counter(forward) == backward
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_auto_axes_under_sw_jit(tpus, case):
+    op, operands, forward, backward = CASES[case]
+    operands = on_mesh(operands, tpus, AxisType.Auto)
+    assert sent(sw.jit(op), operands) == forward
+    assert sent(sw.jit(pulled_back(op)), operands) - collections.Counter(forward) == backward
+
+
+@pytest.mark.parametrize("case", WITH_SPLASH)
+def test_attention_compiles_to_splash_attention_in_both_passes(tpus, case):
+    op, operands, _, _ = CASES[case]
+    lowered = jax.jit(pulled_back(op)).lower(*on_mesh(operands, tpus, AxisType.Explicit))
+    assert set(re.findall(r"splash_mha_(fwd|dq|dkv)", lowered.compile().as_text())) == PASSES
+
+
+@pytest.mark.parametrize("case", ["matmul with a split result", "irfftn"])
+def test_on_auto_axes_an_out_sharding_splits_the_kernel_with_no_warning(tpus, case):
+    op, operands, _, _ = CASES[case]
+    lowered = jax.jit(op).lower(*on_mesh(operands, tpus, AxisType.Auto))
+    assert "sdy.manual_computation" in lowered.as_text()
+    lowered.compile()
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_auto_axes_compile_with_a_warning(tpus, case):
     op, operands, _, _ = CASES[case]
-    operands = on_tpus(operands, tpus, AxisType.Auto)
-    with pytest.warns(UserWarning, match=r"Auto axes on TPU.*jax\.sharding\.explicit_axes"):
-        jax.jit(both_passes(op)).lower(*operands).compile()
+    operands = on_mesh(operands, tpus, AxisType.Auto)
+    with pytest.warns(UserWarning, match=r"Auto axes on TPU.*sw\.jit"):
+        jax.jit(pulled_back(op)).lower(*operands).compile()
 
 
-def test_the_cure_that_the_warning_names(tpus):
-    (pencils,) = on_tpus([PENCIL], tpus, AxisType.Auto)
+@pytest.mark.parametrize(
+    ("axis_type", "jit"), [(AxisType.Explicit, jax.jit), (AxisType.Auto, sw.jit)]
+)
+def test_a_pallas_kernel_with_a_backward_kernel(tpus, axis_type, jit):
+    operands = on_mesh([SPLIT_ROWS, WEIGHTS], tpus, axis_type)
+    gradients = jit(pulled_back(rms_norm_for_tpu))
+    assert sent(gradients, operands) == {(REDUCE, XY): block(WEIGHTS) * 7 / 4}
+
+
+def test_a_pallas_kernel_that_nothing_splits_compiles_with_a_warning(tpus):
+    operands = on_mesh([SPLIT_ROWS, WEIGHTS], tpus, AxisType.Auto)
+    with pytest.warns(UserWarning, match=r"Auto axes on TPU.*sw\.jit"):
+        assert sent(rms_norm_for_tpu, operands) == {(GATHER, XY): block(SPLIT_ROWS) * 7}
+
+
+def test_a_loss_over_a_split_vocabulary(tpus):
+    labels = array("i4", (256,), "x")
+    operands = on_mesh([array("f4", (256, 1024), "x", "y"), labels], tpus, AxisType.Explicit)
+    assert sent(cross_entropy, operands) == {(REDUCE, ("y",)): 3 * block(labels) * 3 / 2}
+
+
+def test_explicit_axes_around_one_call(tpus):
+    (pencils,) = on_mesh([PENCIL], tpus, AxisType.Auto)
     transform = jax.sharding.explicit_axes(sw.fftn, in_sharding=(P("x", "y"),))
     with jax.sharding.use_abstract_mesh(pencils.sharding.mesh.abstract_mesh):
         assert sent(transform, [pencils]) == PENCIL_MOVES

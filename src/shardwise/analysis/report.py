@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from html import escape
 from itertools import groupby
 
+from shardwise.analysis.text import printable
+
 
 @dataclass(frozen=True)
 class Collective:
@@ -12,7 +14,8 @@ class Collective:
 
     Attributes:
         kind: `"all-gather"`, `"all-reduce"`, `"reduce-scatter"`, `"all-to-all"` or
-            `"collective-permute"`. A rarer kind has XLA's name for it.
+            `"collective-permute"`. On a GPU also `"send"`, which stands for its `recv` too,
+            `"collective-broadcast"` and `"ragged-all-to-all"`. A rarer kind has XLA's name for it.
         axes: The mesh axes that it runs along, in mesh order. An axis that it spans only in part
             appears as `"part of y"`. `None` if they cannot be told.
         bytes: The bytes that one device sends in one execution, by the ring model. `None` if they
@@ -66,11 +69,11 @@ class Report:
             for kind, axes, size, count in rows
         )
         text = [header]
-        for run in self._runs():
-            collective = run[0]
-            text += [lines.pop(0) for _ in run]
+        for group in self._groups():
+            collective = group[0]
+            text += [lines.pop(0) for _ in group]
             text += textwrap.wrap(
-                collective.reason, 72, initial_indent="    ", subsequent_indent="      "
+                printable(collective.reason), 72, initial_indent="    ", subsequent_indent="      "
             )
             if collective.source:
                 text.append(f"    > {collective.source}")
@@ -81,12 +84,12 @@ class Report:
             return f"<p>{self._summary()}</p>"
         # The prose has a row to itself, so that the table fits a phone. Colours are inherited.
         rows = [_html_row("th", _HEADINGS)]
-        for run in self._runs():
-            collective = run[0]
-            note = escape(collective.reason)
+        for group in self._groups():
+            collective = group[0]
+            note = escape(printable(collective.reason))
             if collective.source:
                 note += f'<br><code style="{_CODE}">{escape(collective.source)}</code>'
-            rows += [_html_row("td", _cells(member)) for member in run]
+            rows += [_html_row("td", _cells(member)) for member in group]
             rows.append(f'<tr style="{_ROW}"><td colspan="4" style="{_NOTE}">{note}</td></tr>')
         rows.append(
             f'<tr style="{_ROW}"><td colspan="4" style="{_CELL};text-align:left">'
@@ -94,9 +97,11 @@ class Report:
         )
         return "\n".join([f'<table class="shardwise-report" style="{_TABLE}">', *rows, "</table>"])
 
-    def _runs(self) -> list[list[Collective]]:
+    def _groups(self) -> list[list[Collective]]:
         """Neighbours with the same reason and source, which are shown once, below the last."""
-        return [list(run) for _, run in groupby(self.collectives, lambda c: (c.reason, c.source))]
+        return [
+            list(group) for _, group in groupby(self.collectives, lambda c: (c.reason, c.source))
+        ]
 
     def _summary(self) -> str:
         n = len(self.collectives)
@@ -119,7 +124,7 @@ _CODE = "white-space:pre-wrap;overflow-wrap:anywhere;color:inherit;background:#8
 def _cells(collective: Collective) -> tuple[str, str, str, str]:
     return (
         collective.kind,
-        "?" if collective.axes is None else ", ".join(collective.axes) or "none",
+        "?" if collective.axes is None else printable(", ".join(collective.axes)) or "none",
         "?" if collective.bytes is None else f"{collective.bytes:,}",
         "?" if collective.count is None else f"{collective.count:,}",
     )

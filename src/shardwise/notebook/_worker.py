@@ -38,7 +38,7 @@ class Stream(io.StringIO):
         return len(text)
 
 
-def display(*values: Any) -> None:
+def display(*values: object) -> None:
     for value in values:
         data = {"text/plain": repr(value)}
         if not isinstance(value, type):
@@ -98,7 +98,7 @@ def main() -> None:
         ):
             try:
                 run(json.loads(line), f"<cell {number}>", namespace)
-            except Exception:
+            except Exception:  # a cell may raise anything
                 error = traceback.format_exc()
         print(json.dumps({"outputs": outputs, "error": error}), file=replies, flush=True)
 

@@ -67,7 +67,7 @@ def use_devices(count: int = 8) -> list[jax.Device]:
 def _request_cpu_devices(count: int) -> None:
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
-    # JAX refuses the change once it has started. Then `_cpu_devices` judges what there is.
+    # JAX refuses the change once it has started. `_cpu_devices` then checks the count.
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
 

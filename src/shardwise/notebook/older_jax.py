@@ -27,7 +27,7 @@ class OlderJaxError(RuntimeError):
         return [f"{type(self).__name__}: {self}"]
 
 
-class Died(OlderJaxError):
+class WorkerDiedError(OlderJaxError):
     """A cell killed the second process."""
 
 
@@ -77,7 +77,7 @@ class OlderJax:
         self.history: list[str] = []
 
     def run(self, cell: str) -> dict[str, Any]:
-        """Returns the cell's `outputs`, and its traceback as `error`. Raises `Died` on an abort."""
+        """Returns the cell's `outputs`, and its traceback as `error`. An abort raises."""
         if self.worker is None or self.worker.process.poll() is not None:
             self.stop()
             self.worker = start_worker()
@@ -86,7 +86,7 @@ class OlderJax:
         line = json.dumps(cell) + "\n"
         answer = self.worker.ask(line)
         if not answer:
-            raise Died(cause_of_death(self.stop()))
+            raise WorkerDiedError(abort_message(self.stop()))
         reply = json.loads(answer)
         if reply["error"] is None:
             self.history.append(line)
@@ -110,10 +110,10 @@ class OlderJax:
         must_abort = bool(line.strip())
         try:
             reply = self.run(cell)
-        except Died as death:
+        except WorkerDiedError as error:
             if not must_abort:
                 raise
-            print(death)
+            print(error)
             return
         for output in reply["outputs"]:
             if "data" in output:
@@ -163,8 +163,8 @@ def uv_command(*options: str) -> list[str]:
     return [*uv, "run", *options, *isolated, "--with", OLDER_JAX, "python"]
 
 
-def cause_of_death(log: str) -> str:
-    """What is the same in every run of an abort: the Python exception that XLA's check quotes."""
+def abort_message(log: str) -> str:
+    """The Python exception that XLA's failed check quotes. The rest of the log varies by run."""
     _, _, check = log.rpartition("Check failed: ")
     quoted = re.search(r"Traceback .*\n(?: .*\n)*(\S.*?)(?:\) )?$", check, re.MULTILINE)
     if "Check failed: " in log and quoted:

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from shardwise.analysis.drawing.svg import COLOURS, GREY
+from shardwise.analysis.draw.svg import COLOURS, GREY
 
 
 def apply_plot_style() -> None:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import html
-import inspect
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +13,8 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 
+from shardwise.analysis.text import positional_names
+
 # The attributes in which `custom_partitioning` keeps its callables, and the book's names for them.
 CALLBACKS = {
     "fun": "kernel",
@@ -22,7 +23,7 @@ CALLBACKS = {
     "propagate_user_sharding": "propagate",
     "partition": "partition",
 }
-PARTITION_RETURNS = ("mesh", "function", "result", "operands")
+PARTITION_RETURNS = ("mesh", "lower_fn", "result", "operands")
 
 
 @dataclasses.dataclass
@@ -30,7 +31,7 @@ class Call:
     """One call of a callback.
 
     Attributes:
-        callback: "kernel", "rule", "infer", "propagate", "partition" or "per-device function".
+        callback: "kernel", "rule", "infer", "propagate", "partition" or "lower_fn".
         arguments: What it received, by the names of its parameters. A tracer is kept as a
             `ShapeDtypeStruct`, and everything else as it came.
         returned: What it returned.
@@ -46,7 +47,7 @@ class Calls(list[Call]):
 
     def of(self, *callbacks: str) -> "Calls":
         """Only the calls of the named callbacks."""
-        known = (*CALLBACKS.values(), "per-device function")
+        known = (*CALLBACKS.values(), "lower_fn")
         if unknown := [name for name in callbacks if name not in known]:
             raise ValueError(f"No callback is named {unknown[0]!r}. Choose from {known}.")
         return Calls(call for call in self if call.callback in callbacks)
@@ -107,52 +108,45 @@ def record(fn: Callable[..., Any], *args: Any) -> Calls:
 
 @contextlib.contextmanager
 def recording(calls: Calls) -> Iterator[None]:
-    """Inside the block, an op that is traced takes watched callbacks into the program."""
+    """Inside the block, every op is traced with callbacks that append their calls to `calls`."""
     call_op = custom_partitioning.__call__
 
-    def call_watched_op(op: Any, *args: Any, **kwargs: Any) -> Any:
-        twin = object.__new__(type(op))
-        vars(twin).update(vars(op))
+    def call_recorded_op(op: custom_partitioning, *args: Any, **kwargs: Any) -> Any:
+        copy = object.__new__(type(op))
+        vars(copy).update(vars(op))
         for attribute, name in CALLBACKS.items():
             if callable(callback := vars(op).get(attribute)):
-                setattr(twin, attribute, watched(callback, name, calls))
-        return call_op(twin, *args, **kwargs)
+                setattr(copy, attribute, recorded(callback, name, calls))
+        return call_op(copy, *args, **kwargs)
 
-    custom_partitioning.__call__ = call_watched_op  # type: ignore[method-assign, assignment]
+    custom_partitioning.__call__ = call_recorded_op  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
         custom_partitioning.__call__ = call_op  # type: ignore[method-assign]
 
 
-def watched(callback: Callable[..., Any], name: str, calls: Calls) -> Callable[..., Any]:
+def recorded(callback: Callable[..., Any], name: str, calls: Calls) -> Callable[..., Any]:
     @functools.wraps(callback)
-    def watcher(*args: Any) -> Any:
-        call = Call(name, dict(zip(parameter_names(callback, args), untraced(args), strict=True)))
+    def wrapper(*args: Any) -> Any:
+        names = positional_names(callback)
+        names += [f"args[{i}]" for i in range(len(args) - len(names))]
+        call = Call(name, dict(zip(names, without_tracers(args), strict=False)))
         calls.append(call)
         returned = callback(*args)
-        call.returned = untraced(returned)
+        call.returned = without_tracers(returned)
         if name != "partition":
             return returned
         mesh, per_device, *shardings = returned
-        return mesh, watched(per_device, "per-device function", calls), *shardings
+        return mesh, recorded(per_device, "lower_fn", calls), *shardings
 
-    return watcher
-
-
-def parameter_names(callback: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
-    try:
-        parameters = list(inspect.signature(callback).parameters.values())
-    except ValueError:  # a built-in without a signature
-        parameters = []
-    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(args)]
-    return names + [f"args[{i}]" for i in range(len(args) - len(names))]
+    return wrapper
 
 
-def untraced(tree: Any) -> Any:
+def without_tracers(tree: Any) -> Any:
     """`tree` without its tracers, which must not outlive their trace."""
 
-    def leaf(x: Any) -> Any:
+    def leaf(x: object) -> object:
         return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x
 
     return jax.tree.map(leaf, tree)
@@ -193,7 +187,7 @@ def items(values: dict[str, Any]) -> Items:
     )
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if isinstance(value, Mesh):
         return ", ".join(f"{axis}={size}" for axis, size in value.shape.items()) or "empty"
     if isinstance(value, NamedSharding):

@@ -1,1 +1,1 @@
-"""The finished primitives, each written on `partitioned`."""
+"""The built-in ops, each written on `partitioned`."""

@@ -1,21 +1,21 @@
-"""A matrix product that is one rule and one line."""
-
-from typing import Any
+"""`matmul`: `jnp.matmul` on each device, with a rule built from the operands' shapes."""
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
-from shardwise.partitioning.partitioned import partitioned
-from shardwise.partitioning.rule import Rule
+from shardwise.partitioning.partitioned import builtin
+from shardwise.partitioning.rule.rule import Rule
 from shardwise.shardings.out_sharding import OutSharding
 
 
 def matmul(
-    a: jax.typing.ArrayLike,
-    b: jax.typing.ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
     *,
-    precision: jax.lax.PrecisionLike = None,
-    preferred_element_type: jax.typing.DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """The matrix product, as `jax.numpy.matmul`, with broadcasting and vectors.
@@ -44,7 +44,9 @@ def matmul(
     return _matmul(a, b, precision, preferred_element_type, out_sharding=out_sharding)
 
 
-def _rule(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, _: Any, dtype: Any) -> Rule:
+def _rule(
+    a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, _: PrecisionLike, dtype: DTypeLike | None
+) -> Rule:
     if not a.ndim or not b.ndim:
         raise ValueError(
             f"matmul needs arrays of rank 1 or more, but got shapes {a.shape} and {b.shape}. "
@@ -73,10 +75,12 @@ def _rule(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, _: Any, dtype: Any) 
     return Rule(spec, reduction_factors=("k",))
 
 
-def _is_inexact(dtype: Any) -> bool:
+def _is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-@partitioned(_rule, static_argnums=(2, 3))
-def _matmul(a: jax.Array, b: jax.Array, precision: Any, preferred_element_type: Any) -> jax.Array:
+@builtin(_rule, static_argnames=("precision", "preferred_element_type"))
+def _matmul(
+    a: jax.Array, b: jax.Array, precision: PrecisionLike, preferred_element_type: DTypeLike | None
+) -> jax.Array:
     return jnp.matmul(a, b, precision=precision, preferred_element_type=preferred_element_type)

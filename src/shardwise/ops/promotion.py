@@ -1,4 +1,4 @@
-"""Keeps a caller's strict settings out of our own kernels."""
+"""Lets our kernels run when the caller has set JAX's rank or dtype promotion to be strict."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,28 +1,31 @@
 """`partitioned`: from a kernel and a rule to an op that JAX can split and transform."""
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
-from jax.tree_util import DictKey
+from jax.tree_util import DictKey, PyTreeDef
 
-from shardwise.partitioning import autodiff, batching, closures, primitive
-from shardwise.partitioning.arguments import Arguments, Parameters
-from shardwise.partitioning.building import build, check_local_shapes, raw
-from shardwise.partitioning.op import Op, current_settings
-from shardwise.partitioning.per_device import plan_op
-from shardwise.partitioning.placement import Wishes, concrete_placement
-from shardwise.partitioning.plan import Plan
-from shardwise.partitioning.rule import Rule
-from shardwise.shardings.known import known_sharding
-from shardwise.shardings.out_sharding import finish, resolve
+from shardwise._messages import short_repr
+from shardwise.partitioning.lowering.known_shardings import OutShardings, of_arrays
+from shardwise.partitioning.lowering.shard_map import plan_for_shard_map
+from shardwise.partitioning.planning.plan import Plan
+from shardwise.partitioning.rule.rule import Rule
+from shardwise.partitioning.tracing.arguments import Parameters
+from shardwise.partitioning.tracing.closures import COPIED_ATTRIBUTES
+from shardwise.partitioning.tracing.definition import Call, Definition, RuleFunction
+from shardwise.partitioning.tracing.passes import Vjp
+from shardwise.partitioning.transforms import autodiff, batching, custom_vjp, remat
+from shardwise.shardings.out_sharding import OutSharding, finish, resolve
 
 autodiff.register()
 batching.register()
+remat.register()
 
-RuleFunction = Callable[..., Rule | str]
-_CACHED_SIGNATURES = 256
+Decorator = Callable[[Callable[..., Any]], "PartitionedOp"]
 
 
 def partitioned(
@@ -31,23 +34,29 @@ def partitioned(
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     **rule_options: Any,
-) -> Callable[[Callable[..., Any]], "PartitionedOp"]:
+) -> Decorator:
     """Turns a kernel into an op that JAX can split, differentiate and map, from one rule.
 
     Write the kernel for one device's blocks. The op reshards operands that do not fit the rule,
-    runs the kernel, and sums over the reduction factors. It replaces a hand-written
+    runs the kernel, and reduces over the reduction factors. It replaces a hand-written
     `custom_partitioning` or `shard_map`, and works eagerly and under jit, on Auto and Explicit
-    axes. It is right whenever its rule is true, which `check` can test.
+    axes. It is right whenever its rule is true, which `check` can test. For a kernel that needs
+    its neighbours' cells, such as a stencil, see the options `halo` and `result_halo` of `Rule`.
 
     The operands are the arrays among the arguments that are not static, in the order of the
-    kernel's parameters; pytrees are flattened and `None` is skipped. Arrays that the kernel closes
-    over reach it whole. A kernel with a `mesh_axes` parameter gets a mapping from each factor to
-    the tuple of mesh axes that split it, for its own collectives. The tuple is empty for a whole
-    factor, as it is for all of them on one device.
+    kernel's parameters; pytrees are flattened and `None` is skipped. A default value is an operand
+    if the rule has a pattern for it. Arrays that the kernel closes over reach it whole. To decorate
+    a method, name its first parameter `self`, and make that static unless it is a pytree.
 
-    The kernel sees its variables, its module's globals, and their items and attributes as they
-    were at the call, though it is traced again later. That does not hold for another module's
-    globals, a NumPy array changed in place, or whatever the kernel itself changes.
+    A kernel with a `mesh_axes` parameter gets a mapping from each factor to the tuple of mesh axes
+    that split it, for its own collectives. The tuple is empty for a whole factor, as it is for all
+    of them on one device. `mesh_axes.offset(factor)` is the global index at which the device's
+    block starts, as an integer scalar that is 0 for a whole factor. `mesh_axes.size(factor)` is the
+    factor's global size, as a Python integer.
+
+    The kernel sees what it reads from outside itself as that was at the call. On Auto axes under
+    jit it is traced again later, from a copy of its variables, its module's globals, and their
+    items and attributes. If something else that it reads has changed by then, the op raises.
 
     The op takes the kernel's arguments and `out_sharding`: a `PartitionSpec`, `NamedSharding` or
     `Format` for each result. Without it, XLA propagates the result's sharding along the rule on
@@ -57,19 +66,22 @@ def partitioned(
 
     Args:
         rule: A string, a `Rule`, or a function that returns either. The function gets the call's
-            arguments, each array as a `ShapeDtypeStruct` with its sharding where that is known.
+            arguments, each array as a `ShapeDtypeStruct` with its sharding where that is known,
+            and the kernel's defaults for any other parameters that it has.
         static_argnums: The positions of arguments that reach the kernel as Python values. They
             must be hashable.
         static_argnames: The same, by name.
         **rule_options: The keyword arguments of `Rule`, for a rule that is a string.
 
     Raises:
-        ValueError: At the call, if the operands or the kernel's results do not fit the rule.
+        ValueError: If the operands or the kernel's results do not fit the rule, or if the kernel
+            has changed since the call.
 
     Warns:
         UserWarning: Where Auto axes cannot be partitioned, and the kernel runs whole: on TPU,
             under `jax.export`, in a partly manual `shard_map`, and if the kernel has a host
-            callback. Explicit axes have none of these limits.
+            callback. Explicit axes have none of these limits. Also if a permutation factor is split
+            and the kernel never uses its mesh axes.
 
     Example:
         >>> @sw.partitioned("m k, k n -> m n", reduction_factors=("k",))
@@ -78,14 +90,33 @@ def partitioned(
         >>> project(jnp.ones((4, 8)), jnp.ones((8, 2))).shape
         (4, 2)
     """
+    return _decorator(rule, static_argnums, static_argnames, rule_options, is_builtin=False)
 
+
+def builtin(rule: RuleFunction, *, static_argnames: Iterable[str]) -> Decorator:
+    """`partitioned` for the package's own kernels. See `Definition` for what they promise."""
+    return _decorator(rule, (), static_argnames, {}, is_builtin=True)
+
+
+def definition_of(op: "PartitionedOp") -> Definition:
+    """For `with_rules`, which makes its own calls of a user's op."""
+    return op._definition
+
+
+def _decorator(
+    rule: str | Rule | RuleFunction,
+    static_argnums: int | Iterable[int],
+    static_argnames: str | Iterable[str],
+    rule_options: Mapping[str, Any],
+    is_builtin: bool,
+) -> Decorator:
     def as_rule(rule: object) -> Rule:
         if isinstance(rule, str):
             return Rule(rule, **rule_options)
         if not isinstance(rule, Rule):
             raise TypeError(
-                f"A rule is a string, a Rule, or a function that returns one, but got {rule!r}. "
-                "Write @partitioned('m k, k n -> m n', ...) above the kernel."
+                f"A rule is a string, a Rule, or a function that returns one, but got "
+                f"{short_repr(rule)}. Write @partitioned('m k, k n -> m n', ...) above the kernel."
             )
         if rule_options:
             raise TypeError(
@@ -93,47 +124,34 @@ def partitioned(
             )
         return rule
 
-    choose: Rule | Callable[..., Rule]
-    choose = (lambda *a, **k: as_rule(rule(*a, **k))) if callable(rule) else as_rule(rule)
-    return lambda kernel: PartitionedOp(kernel, choose, static_argnums, static_argnames)
-
-
-class _Call(NamedTuple):
-    op: Op
-    operands: list[Any]
-    result_tree: Any
-    out_shardings: list[Any]
-    wishes: Wishes
-
-
-class PartitionedOp:
-    """What `partitioned` returns. Call it as you would the kernel, or ask for its `plan`."""
-
-    def __init__(
-        self,
-        kernel: Callable[..., Any],
-        rule: Rule | Callable[..., Rule],
-        static_argnums: int | Iterable[int],
-        static_argnames: str | Iterable[str],
-    ) -> None:
-        if not callable(kernel):
+    def decorate(kernel: Callable[..., Any], *operands: object, **options: object) -> PartitionedOp:
+        if not callable(kernel) or operands or options:  # as when a bare `@partitioned` is called
             raise TypeError(
                 f"partitioned(rule) decorates a function, but got a {type(kernel).__name__}. "
                 "Write @partitioned('m k, k n -> m n', ...) above the kernel, rule included."
             )
+        parameters = Parameters(kernel, static_argnums, static_argnames)
+        return PartitionedOp(kernel, Definition(kernel, parsed, as_rule, parameters, is_builtin))
+
+    parsed = rule if callable(rule) else as_rule(rule)
+    return decorate
+
+
+class PartitionedOp:
+    """What `partitioned` returns. Call it as you would the kernel."""
+
+    def __init__(self, kernel: Callable[..., Any], definition: Definition) -> None:
         functools.update_wrapper(self, kernel, updated=())
-        self._name = getattr(getattr(kernel, "func", kernel), "__name__", "kernel").strip("_<>")
-        self._kernel, self._rule = kernel, rule
-        self._parameters = Parameters(kernel, self._name, static_argnums, static_argnames)
-        self.__signature__ = self._parameters.signature_with_out_sharding()
-        self._built = closures.Latest(dict[Any, tuple[Op, Any]])
+        self.__signature__ = definition.parameters.signature_with_out_sharding()
+        self._definition = definition
+        self._bound: tuple[object, ...] = ()  # the instance, for a method
 
     def __call__(self, *args: Any, out_sharding: Any = None, **kwargs: Any) -> Any:
-        call = self._prepare(args, kwargs, out_sharding)
-        results = primitive.call(call.op, call.operands, call.wishes)
+        call, requested, resolved = self._prepare(args, kwargs, out_sharding)
+        results = custom_vjp.run(call, resolved)
         return call.result_tree.unflatten(
             finish(result, out_sharding, call.operands)
-            for result, out_sharding in zip(results, call.out_shardings, strict=True)
+            for result, out_sharding in zip(results, requested, strict=True)
         )
 
     def plan(self, *args: Any, out_sharding: Any = None, **kwargs: Any) -> Plan:
@@ -142,82 +160,87 @@ class PartitionedOp:
         Takes arrays or `ShapeDtypeStruct`s. It is the plan of an eager call; on Auto axes under
         jit, the rest of the program can change where the operands and results are.
         """
-        call = self._prepare(args, kwargs, out_sharding)
-        placement = concrete_placement(call.op, call.operands, call.wishes)
-        return plan_op(call.op, placement.axis_sizes, placement.arriving, placement.wanted)
+        call, _, resolved = self._prepare(args, kwargs, out_sharding)
+        shardings = of_arrays(call.op, call.operands, resolved)
+        plan, _ = plan_for_shard_map(call.op, shardings)
+        if call.passes is None:
+            return plan
+        return dataclasses.replace(plan, backward=custom_vjp.backward_plan(call.passes, shardings))
+
+    def defvjp(
+        self, forward: Callable[..., Any], backward: Callable[..., Any], *, residuals: str = ""
+    ) -> None:
+        """Gives the op a backward kernel, for a kernel that JAX cannot differentiate.
+
+        It is `jax.custom_vjp`'s method of that name, with both functions written for one device's
+        blocks. Under `grad`, `forward` runs once in place of the kernel. Each residual stays on
+        the devices that made it, and the op sums each operand's cotangent over the split factors
+        that the operand lacks. As with `custom_vjp`, the op then has no forward mode.
+
+        Either function may take `mesh_axes`, and `backward` gets each static argument that it
+        names as the kernel does.
+
+        Args:
+            forward: Takes the kernel's arguments, and returns `(result, residuals)`. The result
+                is the kernel's, before any reduction. The residuals are a pytree of arrays. One
+                that lacks a split factor must be the same on the devices that split the factor,
+                unless it is the result itself, which `backward` gets after the reduction.
+            backward: Takes `(residuals, cotangent)`, and returns a cotangent for each operand, in
+                the structure of the arguments that are not static. `None` means zero. `cotangent`
+                is that of the op's finished result, and is not scaled.
+            residuals: A pattern for each residual, with the factors of the op's rule, such as
+                `"m n, n, m"`. A factor that the rule lacks is whole.
+
+        Raises:
+            ValueError: Under `grad`, if the residuals do not fit their patterns, or the cotangents
+                do not fit the operands.
+
+        Example:
+            >>> @sw.partitioned("m n, n -> m n")
+            ... def scale(x, w):
+            ...     return x * w
+            >>> def backward(residuals, cotangent):
+            ...     x, w = residuals
+            ...     return cotangent * w, (cotangent * x).sum(0)  # the op sums over devices
+            >>> scale.defvjp(lambda x, w: (x * w, (x, w)), backward, residuals="m n, n")
+            >>> jax.grad(lambda w: scale(jnp.ones((4, 2)), w).sum())(jnp.ones(2))
+            Array([4., 4.], dtype=float32)
+        """
+        self._definition.set_vjp(Vjp.of(forward, backward, residuals))
+
+    def __get__(self, instance: object, owner: type | None = None) -> "PartitionedOp":
+        """Binds a method. Any other op that is stored on a class is called without the instance."""
+        parameters = list(self.__signature__.parameters.values())
+        if instance is None or self._bound or parameters[0].name not in ("self", "cls"):
+            return self
+        method = copy.copy(self)
+        method._bound = (instance,)
+        method.__signature__ = self.__signature__.replace(parameters=parameters[1:])
+        return method
 
     def __repr__(self) -> str:
-        return f"<partitioned op {self._name}>"
+        return f"<partitioned op {self._definition.parameters.name}>"
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any], out_sharding: Any) -> _Call:
-        op, tree, operands = self._build(args, kwargs)
-        if any(jax.typeof(operand).sharding.mesh.size > 1 for operand in operands):
-            op.derive(check_local_shapes)
-        out_shardings = self._one_for_each_result(out_sharding, tree)
-        wishes = tuple(
-            resolve(wish, result.shape, operands)
-            for wish, result in zip(out_shardings, op.signature.results, strict=True)
+    def _prepare(
+        self, args: Sequence[Any], kwargs: dict[str, Any], out_sharding: Any
+    ) -> tuple[Call, list[OutSharding], OutShardings]:
+        call = self._definition.call((*self._bound, *args), kwargs)
+        requested = self._one_for_each_result(out_sharding, call.result_tree)
+        resolved = tuple(
+            resolve(out_sharding, result.shape, call.operands)
+            for out_sharding, result in zip(requested, call.op.result_types, strict=True)
         )
-        return _Call(op, operands, tree, out_shardings, wishes)
+        return call, requested, resolved
 
-    def _build(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Op, Any, list[Any]]:
-        """The op for these arguments, the tree of its results, and its operands."""
-        arguments, operands = self._parameters.split(args, kwargs)
-        closed_over, rebuild, state = closures.snapshot(self._kernel)
-        types = tuple(map(self._type_of, [*operands, *closed_over]))
-        rule = self._rule_for(arguments, operands, types)
-
-        context = jax.sharding.get_abstract_mesh()
-        key = (rule, arguments, types, current_settings(), context.manual_axes and context)
-        built = self._built.at(state)
-        if key not in built:
-            if len(built) >= _CACHED_SIGNATURES:
-                built.pop(next(iter(built)), None)
-            kernel = functools.partial(self._call_kernel, rebuild, arguments)
-            count = len(operands)
-            built[key] = build(self._name, rule, kernel, types[:count], types[count:])
-        return *built[key], [*map(raw, operands), *map(raw, closed_over)]
-
-    def _call_kernel(
-        self,
-        rebuild: closures.Rebuild,
-        arguments: Arguments,
-        mesh_axes: Any,
-        operands: Sequence[Any],
-        closed_over: Sequence[Any],
-    ) -> Any:
-        args, kwargs = arguments.with_operands(operands)
-        self._parameters.add_mesh_axes(args, kwargs, mesh_axes)
-        return rebuild(closed_over)(*args, **kwargs)
-
-    def _rule_for(self, arguments: Arguments, operands: Sequence[Any], types: Any) -> Rule:
-        if isinstance(self._rule, Rule):
-            return self._rule
-        described = [
-            type_.update(sharding=known_sharding(operand))
-            for operand, type_ in zip(operands, types, strict=False)
-        ]
-        args, kwargs = arguments.with_operands(described)
-        return self._rule(*args, **kwargs)
-
-    def _type_of(self, operand: Any) -> jax.ShapeDtypeStruct:
-        try:
-            aval = jax.typeof(operand)
-        except TypeError:
-            raise TypeError(
-                f"{self._name} got {operand!r}, which is not an array. List the argument in "
-                "static_argnums or static_argnames."
-            ) from None
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-    def _one_for_each_result(self, out_sharding: Any, tree: Any) -> list[Any]:
+    def _one_for_each_result(self, out_sharding: Any, tree: PyTreeDef) -> list[OutSharding]:
         if not isinstance(out_sharding, tuple | list | dict) or tree.num_nodes == 1:
             return [out_sharding] * tree.num_leaves
-        paths = jax.tree.leaves_with_path(out_sharding, is_leaf=lambda wish: wish is None)
-        wishes = [wish for _, wish in paths]
-        if len(wishes) != tree.num_leaves:
+        name = self._definition.parameters.name
+        paths = jax.tree.leaves_with_path(out_sharding, is_leaf=lambda entry: entry is None)
+        entries = [entry for _, entry in paths]
+        if len(entries) != tree.num_leaves:
             raise ValueError(
-                f"{self._name} has {tree.num_leaves} results, but out_sharding has {len(wishes)} "
+                f"{name} has {tree.num_leaves} results, but out_sharding has {len(entries)} "
                 "entries. Give one for each result, with None where any sharding will do."
             )
         named = [jax.tree_util.keystr(path) for path, _ in paths]
@@ -225,7 +248,12 @@ class PartitionedOp:
         names = [jax.tree_util.keystr(path) for path, _ in results]
         if any(isinstance(key, DictKey) for path, _ in paths for key in path) and named != names:
             raise ValueError(
-                f"The results of {self._name} are {', '.join(names)}, but out_sharding has "
+                f"The results of {name} are {', '.join(names)}, but out_sharding has "
                 f"{', '.join(named)}. Give it the results' keys."
             )
-        return wishes
+        return entries
+
+
+# A kernel may call another op.
+COPIED_ATTRIBUTES[PartitionedOp] = {"_definition", "_bound", "__wrapped__"}
+COPIED_ATTRIBUTES[Definition] = {"_kernel", "_vjp"}

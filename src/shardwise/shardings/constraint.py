@@ -1,7 +1,6 @@
 """Pins a traced array to a sharding, whatever the types of the mesh's axes."""
 
 import functools
-from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
@@ -12,7 +11,10 @@ from shardwise.shardings.specs import only, to_partition_spec, to_spec
 # Jitted, since an eager constraint on a mixed mesh would drop the Explicit axes.
 @functools.partial(jax.jit, static_argnums=1)
 def constrain(x: jax.Array, sharding: NamedSharding) -> jax.Array:
-    """Also tells the enclosing jit of the mesh's devices, in case no argument is on them."""
+    """`reshard` on the Explicit axes, and `with_sharding_constraint` on the Auto ones.
+
+    The enclosing jit then runs on the mesh's devices, even if none of its arguments is on them.
+    """
     mesh, spec = sharding.mesh, to_spec(sharding.spec, x.ndim)
     explicit, auto = (
         sharding.update(spec=to_partition_spec(only(spec, axes)))
@@ -27,16 +29,16 @@ def constrain(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     return x
 
 
-def typed_as(x: jax.Array, type_: Any) -> jax.Array:
-    """`x`, split over Explicit axes as `type_` is."""
-    current, wanted = (getattr(t, "sharding", None) for t in (jax.typeof(x), type_))
+def typed_as(x: jax.Array, type_: jax.core.AbstractValue | jax.ShapeDtypeStruct) -> jax.Array:
+    """Reshards `x` to the Explicit axes of `type_`, unless it has them already."""
+    current, target = (getattr(t, "sharding", None) for t in (jax.typeof(x), type_))
     if current is None:  # a token
         return x
     rank = jax.typeof(x).ndim
-    spec = ((),) * rank if wanted is None else to_spec(wanted.spec, rank)
+    spec = ((),) * rank if target is None else to_spec(target.spec, rank)
     if to_spec(current.spec, rank) == spec:
         return x
-    mesh = current.mesh if wanted is None or wanted.mesh.empty else wanted.mesh
+    mesh = current.mesh if target is None or target.mesh.empty else target.mesh
     return jax.sharding.reshard(x, NamedSharding(mesh, to_partition_spec(spec)))
 
 

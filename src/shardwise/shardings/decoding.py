@@ -1,4 +1,4 @@
-"""Reads any sharding in terms of a mesh's axes."""
+"""Converts any sharding, such as one that XLA chose, to a spec of named mesh axes."""
 
 import numpy as np
 from jax.sharding import Sharding
@@ -34,3 +34,8 @@ def decode(sharding: Sharding | None, shape: tuple[int, ...], axis_sizes: AxisSi
         dividing_prefix(leading_axes(blocks[dim], counts[dim]), size, axis_sizes)
         for dim, size in enumerate(shape)
     )
+
+
+def decode_uneven(sharding: Sharding | None, rank: int, axis_sizes: AxisSizes) -> Spec:
+    """`decode`, but it keeps axes that do not divide their dimension."""
+    return decode(sharding, (0,) * rank, axis_sizes)  # any axes divide 0

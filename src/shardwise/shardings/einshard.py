@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from shardwise._messages import short_repr, shorten
 from shardwise.shardings.constraint import constrain
-from shardwise.shardings.known import known_sharding
-from shardwise.shardings.notation import Expression, parse
+from shardwise.shardings.expression import Expression, error, parse
+from shardwise.shardings.known import is_staged, known_sharding
 from shardwise.shardings.specs import prime_factors
 
 
@@ -35,7 +36,8 @@ def make_sharding(
     of mesh axes matter, such as a fast axis within a host and a slow one between hosts.
 
     Args:
-        expression: The expression. Names consist of letters and underscores.
+        expression: The expression, of up to 50,000 characters. Names consist of letters and
+            underscores.
         n_dims: The array's rank. Needed only where a name follows an ellipsis on the left.
         mesh: The mesh whose axes do the splitting; each count must then be a product of its axis
             sizes. By default, that of `jax.set_mesh`. Without one, all expressions share one mesh
@@ -55,7 +57,7 @@ def make_sharding(
         (8, 3)
     """
     if n_dims is not None and n_dims < 0:
-        raise ValueError(f"n_dims cannot be negative, but it is {n_dims}.")
+        raise ValueError(f"n_dims cannot be negative, but it is {shorten(n_dims)}.")
     return _sharding(_parse(expression), n_dims, mesh)
 
 
@@ -96,21 +98,15 @@ def einshard(
     grid = parsed.grid(math.prod(_free_axes(sharding.mesh).values()))
     for element, ways in zip(parsed.right, grid, strict=True):
         if sizes.get(element.name, 0) % ways:
-            cause = (
-                f"{element.name!r} has size {sizes[element.name]}, which does not split {ways} ways"
-            )
-            raise parsed.error(cause, element.position)
+            name, size = short_repr(element.name), sizes[element.name]
+            cause = f"{name} has size {size}, which does not split {ways} ways"
+            raise error(parsed.text, cause, element.position)
 
-    if _has_value(x) and isinstance(sharding.mesh, Mesh):
+    if not is_staged(x) and isinstance(sharding.mesh, Mesh):
         placed = jax.device_put(x, sharding)
-        if _has_value(placed):  # else `x` is a constant under jit, where this constrains nothing
+        if not is_staged(placed):  # under jit, device_put of a constant constrains nothing
             return placed
     return constrain(jnp.asarray(x), sharding)
-
-
-def _has_value(x: jax.typing.ArrayLike) -> bool:
-    """True outside transformations, and under an eager `grad` or `jvp`."""
-    return not isinstance(x, jax.core.Tracer) or x.to_concrete_value() is not None
 
 
 def _parse(expression: str) -> Expression:
@@ -132,40 +128,41 @@ def _sharding(
     split = {e.name: ways for e, ways in zip(expression.right, grid, strict=True) if e.name}
 
     owners = [element.name for element in expression.right]
-    shares = _share_out(list(sizes.values()), grid)
-    if shares is None:  # the copies need not have the grid's shape, only its number
+    assignment = _assign_axes(list(sizes.values()), grid)
+    if assignment is None:  # try again with all the replicated grid axes merged into one
         owners = [*split, ""]
         copies = math.prod(grid) // math.prod(split.values())
-        shares = _share_out(list(sizes.values()), [*split.values(), copies])
-    if shares is None:
-        wanted = [e for e in expression.right if split.get(e.name, 1) > 1]
-        counts = " and ".join(f"{e.name!r} {split[e.name]} ways" for e in wanted)
+        assignment = _assign_axes(list(sizes.values()), [*split.values(), copies])
+    if assignment is None:
+        split_elements = [e for e in expression.right if split.get(e.name, 1) > 1]
+        counts = shorten(" and ".join(f"{e.name!r} {split[e.name]} ways" for e in split_elements))
         cause = (
             f"whole axes of the mesh {sizes} cannot split {counts}; "
             "change the counts, or use a mesh with smaller axes"
         )
-        raise expression.error(cause, wanted[0].position)
+        raise error(expression.text, cause, split_elements[0].position)
 
     axes: dict[str, tuple[str, ...]] = dict.fromkeys([*names, *owners], ())
     # Under jit, JAX puts a dimension's Explicit axes before its Auto ones.
-    for axis, share in sorted(
-        zip(sizes, shares, strict=True), key=lambda p: p[0] in mesh.auto_axes
+    for axis, index in sorted(
+        zip(sizes, assignment, strict=True), key=lambda p: p[0] in mesh.auto_axes
     ):
-        axes[owners[share]] += (axis,)
+        axes[owners[index]] += (axis,)
     return NamedSharding(mesh, PartitionSpec(*(axes[name] or None for name in names)))
 
 
-def _share_out(sizes: Sequence[int], counts: Sequence[int]) -> list[int] | None:
-    """For each size, the count that it goes to, so that each count is the product of its share.
+def _assign_axes(sizes: Sequence[int], counts: Sequence[int]) -> list[int] | None:
+    """For each axis size, an index into `counts`, so that each count is the product of its sizes.
 
     The earliest count is tried first, which keeps row-major order wherever that is possible.
+    Returns None if there is no such assignment.
     """
     if not sizes:
         return []
     for index, count in enumerate(counts):
         if count % sizes[0] == 0 and count not in counts[:index]:
             left = [*counts[:index], count // sizes[0], *counts[index + 1 :]]
-            if (rest := _share_out(sizes[1:], left)) is not None:
+            if (rest := _assign_axes(sizes[1:], left)) is not None:
                 return [index, *rest]
     return None
 

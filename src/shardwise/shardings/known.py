@@ -1,13 +1,20 @@
 """What is known about an array's sharding at the moment of a call."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
+from jax.typing import ArrayLike
+
+Operand = ArrayLike | jax.ShapeDtypeStruct
 
 
-def known_sharding(array: Any) -> NamedSharding | None:
+def is_staged(array: Operand) -> bool:
+    """Whether `array` is a tracer with no value, as under `jit` but not under an eager `grad`."""
+    return isinstance(array, jax.core.Tracer) and array.to_concrete_value() is None
+
+
+def known_sharding(array: Operand) -> NamedSharding | None:
     """The array's sharding if it is concrete or typed; None if XLA has yet to choose it."""
     if not isinstance(array, jax.core.Tracer):
         sharding = getattr(array, "sharding", None)
@@ -25,8 +32,13 @@ def undecided_axes(mesh: AbstractMesh) -> tuple[str, ...]:
 
 
 def mesh_in_effect(meshes: Iterable[AbstractMesh]) -> AbstractMesh:
-    """The mesh of an op whose arrays have these meshes. It is empty if nothing names one."""
+    """An enclosing `shard_map`'s mesh, else the first non-empty one given, else `set_mesh`'s."""
     context = jax.sharding.get_abstract_mesh()
     if context.manual_axes:
         return context
     return next((mesh for mesh in meshes if not mesh.empty), context)
+
+
+def mesh_of(operands: Iterable[Operand]) -> AbstractMesh:
+    """`mesh_in_effect` for the meshes in the operands' types."""
+    return mesh_in_effect(jax.typeof(operand).sharding.mesh for operand in operands)

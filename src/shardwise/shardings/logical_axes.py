@@ -1,7 +1,7 @@
 """Renames logical axes, such as "batch", to the axes of a mesh."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from jax.experimental.layout import Format
 from jax.sharding import NamedSharding, PartitionSpec
@@ -40,23 +40,20 @@ def apply_rules(
         >>> sw.apply_rules(P(("batch", "heads"), "embed"), rules)
         P(('x', 'y'), None)
     """
-    return _rename(sharding, _table(rules))
-
-
-def _rename(sharding: Any, table: _Table) -> Any:
+    table = _table(rules)
     if isinstance(sharding, PartitionSpec):
-        return _rename_spec(sharding, table)
+        return cast(AnySharding, _rename_spec(sharding, table))
     if isinstance(sharding, NamedSharding):
-        return _rename_sharding(sharding, table)
+        return cast(AnySharding, _rename_named(sharding, table))
     if isinstance(sharding, Format) and isinstance(sharding.sharding, NamedSharding):
-        return Format(sharding.layout, _rename_sharding(sharding.sharding, table))
+        return cast(AnySharding, Format(sharding.layout, _rename_named(sharding.sharding, table)))
     raise TypeError(
         "apply_rules takes a PartitionSpec, a NamedSharding, or a Format that holds a "
         f"NamedSharding, but got {sharding!r}. For a pytree of them, use jax.tree.map."
     )
 
 
-def _table(rules: Any) -> _Table:
+def _table(rules: object) -> _Table:
     if isinstance(rules, str) or not isinstance(rules, Iterable):
         raise TypeError(f"rules must be a mapping or a sequence of pairs, not {rules!r}.")
     table: _Table = {}
@@ -73,8 +70,10 @@ def _table(rules: Any) -> _Table:
     return table
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
-    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+def _names(entry: MeshAxes) -> tuple[str, ...]:
+    if isinstance(entry, tuple | list):
+        return tuple(entry)
+    return () if entry is None else (cast(str, entry),)  # `_table` refuses any other type
 
 
 def _rename_spec(spec: PartitionSpec, table: _Table) -> PartitionSpec:
@@ -96,12 +95,13 @@ def _rename_spec(spec: PartitionSpec, table: _Table) -> PartitionSpec:
         for entry in spec.partitions
     ]
     unreduced, reduced = (frozenset(rename(sorted(s))) for s in (spec.unreduced, spec.reduced))
-    if spec.unreduced and not unreduced:  # `update` would keep the kind of a reduction that is gone
+    # With no unreduced axis left, `update` would still keep the spec's kind of reduction.
+    if spec.unreduced and not unreduced:
         return PartitionSpec(*entries, reduced=reduced)
     return spec.update(partitions=entries, unreduced=unreduced, reduced=reduced)
 
 
-def _rename_sharding(sharding: NamedSharding, table: _Table) -> NamedSharding:
+def _rename_named(sharding: NamedSharding, table: _Table) -> NamedSharding:
     spec, mesh_axes = _rename_spec(sharding.spec, table), sharding.mesh.axis_names
     for entry in [*spec.partitions, *spec.unreduced, *spec.reduced]:
         for axis in () if entry is PartitionSpec.UNCONSTRAINED else _names(entry):

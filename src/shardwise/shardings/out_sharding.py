@@ -1,64 +1,63 @@
-"""`out_sharding` in its three forms: checking it, and making a result obey it."""
+"""Checks and applies an `out_sharding`: a `PartitionSpec`, a `NamedSharding` or a `Format`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.experimental.layout import Format, Layout
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from shardwise._compat import with_layout_constraint
 from shardwise.shardings.constraint import constrain, identity
-from shardwise.shardings.known import known_sharding, mesh_in_effect
+from shardwise.shardings.known import Operand, is_staged, known_sharding, mesh_of
 from shardwise.shardings.specs import block_count, to_spec
 
 OutSharding = PartitionSpec | NamedSharding | Format | None
 
 
 def resolve(
-    out_sharding: OutSharding, shape: tuple[int, ...], operands: Sequence[Any]
+    out_sharding: OutSharding, shape: tuple[int, ...], operands: Sequence[Operand]
 ) -> NamedSharding | None:
-    """The checked sharding that `out_sharding` asks of a result of this shape."""
+    """`out_sharding` as a `NamedSharding`, checked against the result's shape and the mesh."""
     if out_sharding is None:
         return None
-    wish: object = out_sharding
+    sharding: object = out_sharding
     if isinstance(out_sharding, Format):
         _check_layout(out_sharding.layout, shape)
-        wish = out_sharding.sharding
-    if not isinstance(wish, PartitionSpec | NamedSharding):
+        sharding = out_sharding.sharding
+    if not isinstance(sharding, PartitionSpec | NamedSharding):
         raise TypeError(
             "out_sharding must be a PartitionSpec, a NamedSharding, or a Format that holds a "
             f"NamedSharding, but got {out_sharding!r}. For example: out_sharding=P('x', None)."
         )
 
-    mesh = mesh_in_effect(jax.typeof(operand).sharding.mesh for operand in operands)
-    if isinstance(wish, NamedSharding):
-        _check_same_mesh(wish, mesh, operands)
-        _check_spec(wish.spec, shape, wish.mesh if mesh.empty else mesh, operands)
-        return wish
+    mesh = mesh_of(operands)
+    if isinstance(sharding, NamedSharding):
+        _check_same_mesh(sharding, mesh, operands)
+        _check_spec(sharding.spec, shape, sharding.mesh if mesh.empty else mesh, operands)
+        return sharding
     if mesh.empty:
-        if not any(to_spec(wish, 0)):
+        if not any(to_spec(sharding, 0)):
             return None
         raise ValueError(
-            f"out_sharding={wish} names mesh axes, but no operand is on a mesh and none is set. "
-            "Shard an operand, call jax.set_mesh(mesh), or pass NamedSharding(mesh, spec)."
+            f"out_sharding={sharding} names mesh axes, but no operand is on a mesh and none is "
+            "set. Shard an operand, call jax.set_mesh(mesh), or pass NamedSharding(mesh, spec)."
         )
-    _check_spec(wish, shape, mesh, operands)
-    return NamedSharding(mesh, wish)
+    _check_spec(sharding, shape, mesh, operands)
+    return NamedSharding(mesh, sharding)
 
 
-def finish(result: jax.Array, out_sharding: OutSharding, operands: Sequence[Any]) -> jax.Array:
-    """Applies what a spec does not say: the devices, the memory kind and the layout."""
-    wish = out_sharding.sharding if isinstance(out_sharding, Format) else out_sharding
-    if not isinstance(wish, NamedSharding):
+def finish(result: jax.Array, out_sharding: OutSharding, operands: Sequence[Operand]) -> jax.Array:
+    """Gives `result` the devices, memory kind and layout of `out_sharding`, beyond its spec."""
+    sharding = out_sharding.sharding if isinstance(out_sharding, Format) else out_sharding
+    if not isinstance(sharding, NamedSharding):
         return result
     layout = out_sharding.layout if isinstance(out_sharding, Format) else None
     if isinstance(result, jax.core.Tracer):
-        if mesh_in_effect(jax.typeof(operand).sharding.mesh for operand in operands).empty:
-            result = constrain(result, wish)
+        if mesh_of(operands).empty:
+            result = constrain(result, sharding)
         return result if layout is None else with_layout_constraint(result, layout)
-    if wish.memory_kind not in (None, result.sharding.memory_kind):
-        result = jax.device_put(result, result.sharding.with_memory_kind(wish.memory_kind))
+    if sharding.memory_kind not in (None, result.sharding.memory_kind):
+        result = jax.device_put(result, result.sharding.with_memory_kind(sharding.memory_kind))
     if layout is None:
         return result
     return jax.jit(identity, out_shardings=Format(layout, result.sharding))(result)
@@ -79,12 +78,14 @@ def _check_layout(layout: object, shape: tuple[int, ...]) -> None:
         )
 
 
-def _check_same_mesh(wish: NamedSharding, mesh: Any, operands: Sequence[Any]) -> None:
-    meshes = [sharding.mesh for x in operands if (sharding := known_sharding(x)) is not None]
+def _check_same_mesh(
+    sharding: NamedSharding, mesh: Mesh | AbstractMesh, operands: Sequence[Operand]
+) -> None:
+    meshes = [s.mesh for s in map(known_sharding, operands) if s is not None]
     concrete = next((m for m in meshes if isinstance(m, Mesh)), None)
-    if not mesh.empty and wish.mesh.shape_tuple != mesh.shape_tuple:
-        difference = f"{dict(wish.mesh.shape)}, but the operands' mesh is {dict(mesh.shape)}"
-    elif concrete is not None and isinstance(wish.mesh, Mesh) and wish.mesh != concrete:
+    if not mesh.empty and sharding.mesh.shape_tuple != mesh.shape_tuple:
+        difference = f"{dict(sharding.mesh.shape)}, but the operands' mesh is {dict(mesh.shape)}"
+    elif concrete is not None and isinstance(sharding.mesh, Mesh) and sharding.mesh != concrete:
         difference = "other devices or axis types than the operands' mesh"
     else:
         return
@@ -95,7 +96,10 @@ def _check_same_mesh(wish: NamedSharding, mesh: Any, operands: Sequence[Any]) ->
 
 
 def _check_spec(
-    partition_spec: PartitionSpec, shape: tuple[int, ...], mesh: Any, operands: Sequence[Any]
+    partition_spec: PartitionSpec,
+    shape: tuple[int, ...],
+    mesh: Mesh | AbstractMesh,
+    operands: Sequence[Operand],
 ) -> None:
     def refuse(problem: str) -> ValueError:
         return ValueError(f"out_sharding={partition_spec} for a result of shape {shape} {problem}")
@@ -122,12 +126,8 @@ def _check_spec(
                 f"splits a size of {size} into {count} blocks. Choose axes that divide it."
             )
         is_auto = [axis in mesh.auto_axes for axis in axes if mesh.shape[axis] > 1]
-        if is_auto != sorted(is_auto) and any(map(_is_staged, operands)):
+        if is_auto != sorted(is_auto) and any(map(is_staged, operands)):
             raise refuse(
                 f"puts an Auto axis before an Explicit one in {axes}, which JAX cannot do under "
                 "jit. Put a dimension's Explicit axes first."
             )
-
-
-def _is_staged(operand: Any) -> bool:
-    return isinstance(operand, jax.core.Tracer) and operand.to_concrete_value() is None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from jax.sharding import PartitionSpec
 
@@ -13,7 +12,7 @@ AxisSizes = Mapping[str, int]
 
 
 def to_open_spec(partition_spec: PartitionSpec, rank: int) -> OpenSpec:
-    def axes_of(entry: Any) -> Axes | None:
+    def axes_of(entry: str | Axes | None) -> Axes | None:
         if entry is PartitionSpec.UNCONSTRAINED:
             return None
         if entry is None:
@@ -35,6 +34,7 @@ def to_partition_spec(spec: OpenSpec) -> PartitionSpec:
 
 
 def only(spec: Spec, kept: Iterable[str]) -> Spec:
+    """`spec` without the mesh axes that are not in `kept`."""
     kept = set(kept)
     return tuple(tuple(axis for axis in axes if axis in kept) for axes in spec)
 

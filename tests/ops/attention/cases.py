@@ -34,6 +34,29 @@ def place(arrays, mesh, query, key=None, **specs):
     return {name: put(a, mesh, specs[name]) if name in specs else a for name, a in arrays.items()}
 
 
+def dense(query, key, value, bias=0, mask=True, *, segment_ids=None, logits_soft_cap=None, **rest):
+    """The output and the log-sum-exp, written out, with the options that JAX's attention lacks."""
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    scores = jnp.einsum("btnh,bsnh->bnts", query, key) * rest.pop("scale", query.shape[3] ** -0.5)
+    if logits_soft_cap:
+        scores = logits_soft_cap * jnp.tanh(scores / logits_soft_cap)
+    t, s = np.indices(scores.shape[2:])
+    left, right = rest.pop("local_window_size", (np.inf, np.inf))
+    right = 0 if rest.pop("is_causal", False) else right
+    mask = jnp.asarray(mask) & (t - left <= s) & (s <= t + right)
+    for name, positions in [("query_seq_lengths", t), ("key_value_seq_lengths", s)]:
+        if name in rest:
+            mask &= positions < rest.pop(name)[:, None, None, None]
+    if segment_ids is not None:
+        of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        mask &= of_queries[:, None, :, None] == of_keys[:, None, None]
+    return_lse = rest.pop("return_lse", False)
+    assert not rest
+    scores = jnp.where(mask, scores + bias, -0.7 * np.finfo(np.float32).max)
+    out = jnp.einsum("bnts,bsnh->btnh", jnp.where(mask, jax.nn.softmax(scores), 0), value)
+    return (out, jax.nn.logsumexp(scores, axis=3).mT) if return_lse else out
+
+
 def reference(return_residual=False, **arguments):
     """JAX's attention, but with zeros for a query that sees no key."""
     out, residual = jax.nn.dot_product_attention(**arguments, return_residual=True)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -37,7 +36,8 @@ def test_the_parameters_and_defaults_are_jaxs():
     def parameters(fn):
         return [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
 
-    assert parameters(sw.dot_product_attention)[:-1] == parameters(jax.nn.dot_product_attention)
+    theirs = parameters(jax.nn.dot_product_attention)
+    assert parameters(sw.dot_product_attention)[: len(theirs)] == theirs
 
 
 def test_every_option_at_once_on_one_device():
@@ -207,7 +207,7 @@ def test_an_empty_dimension(empty):
     ("changes", "message"),
     [
         ({"query": random(1, BATCH, QUERIES, HEADS, FEATURES)}, "reshape or use jax.vmap"),
-        ({"value": random(BATCH, KEYS, HEADS, 3)}, "key and value must have one shape"),
+        ({"value": random(BATCH, KEYS, 3, FEATURES)}, "key and value must have one shape"),
         ({"query": random(3, QUERIES, HEADS, FEATURES)}, "one batch size"),
         ({"query": random(BATCH, QUERIES, HEADS, 3)}, "one number of features"),
         ({"query": random(BATCH, HEADS, QUERIES, FEATURES)}, "Heads come after tokens"),
@@ -222,6 +222,22 @@ def test_an_empty_dimension(empty):
         ({"local_window_size": (1, 2, 3)}, "an integer or a pair"),
         ({"local_window_size": 1.5}, "an integer or a pair"),
         ({"scale": random(HEADS)}, "scale must be one number"),
+        ({"value": random(BATCH, KEYS, HEADS, 0)}, "features, above 0"),
+        ({"segment_ids": np.zeros((BATCH, KEYS), int)}, r"each query, \(2, 16\).*otherwise a pair"),
+        ({"segment_ids": (np.zeros((1, QUERIES), int),) * 2}, "use jnp.broadcast_to"),
+        ({"segment_ids": random(BATCH, KEYS)}, "segment_ids must be integers"),
+        ({"segment_ids": np.full((BATCH, KEYS), 2**32)}, "do not fit in 32 bits"),
+        ({"segment_ids": (np.zeros((BATCH, QUERIES), int), None)}, "None in a pair"),
+        ({"segment_ids": {"q": np.zeros((BATCH, QUERIES), int)}}, "got a mapping"),
+        (
+            {"segment_ids": (np.zeros((BATCH, QUERIES), "i4"), np.zeros((BATCH, KEYS), "u4"))},
+            "int32 and the keys' are uint32",
+        ),
+        *(
+            ({"logits_soft_cap": cap}, "For no cap, pass None")
+            for cap in (0, -1.0, np.nan, np.inf, True, np.True_, "30", 1j, np.ones(HEADS))
+        ),
+        ({"return_lse": True, "return_residual": True}, "Pass one"),
         ({"implementation": "flash"}, "implementation must be one of"),
         ({"out_sharding": [P()] * 3, "return_residual": True}, "or a pair of it"),
     ],
@@ -230,21 +246,6 @@ def test_an_empty_dimension(empty):
 def test_bad_arguments_are_explained(changes, message):
     with pytest.raises(ValueError, match=message):
         sw.dot_product_attention(**operands() | changes)
-
-
-def test_it_serves_as_flaxs_attention_fn():
-    def attention_fn(query, key, value, mask=None, is_causal=False, **_):
-        return sw.dot_product_attention(query, key, value, mask=mask, is_causal=is_causal)
-
-    def layer(**options):
-        return nnx.MultiHeadAttention(4, 12, decode=False, rngs=nnx.Rngs(0), **options)
-
-    tokens, mask = random(BATCH, QUERIES, 12), ~np.tri(QUERIES, k=-5, dtype=bool)[None, None]
-    placed = put(tokens, make_mesh(AxisType.Auto, x=2, y=4), TOKENS)
-    ours, theirs = layer(attention_fn=attention_fn), layer()
-    out, kinds = run(lambda tokens: ours(tokens, mask=mask, is_causal=True), placed)
-    assert_close(out, run(lambda tokens: theirs(tokens, mask=mask, is_causal=True), tokens)[0])
-    assert kinds == {"collective-permute"}
 
 
 @pytest.mark.parametrize("implementation", ["cpu", "xla"])

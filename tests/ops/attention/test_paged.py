@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas.ops.tpu.paged_attention import quantization_utils
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
@@ -28,12 +29,13 @@ def make_step(heads=8, kv_heads=4, dim=20, page_size=5, lengths=(33, 0, 1, 10, 3
     return [random(len(lengths), heads, dim, dtype=dtype), k, v, lengths, table]
 
 
-def dense(q, k_pages, v_pages, lengths, table, scale=None):
+def dense(q, k_pages, v_pages, lengths, table, scale=None, soft_cap=None):
     out = np.zeros(q.shape)
     for b, length in enumerate(lengths):
         pages, slots = np.divmod(np.arange(length), k_pages.shape[2])
         k, v = (x[:, table[b, pages], slots].swapaxes(0, 1)[None] for x in (k_pages, v_pages))
-        out[b] = reference.forward(q[None, None, b], k, v, scale=scale or q.shape[2] ** -0.5)[0]
+        options = {"scale": scale or q.shape[2] ** -0.5, "soft_cap": soft_cap}
+        out[b] = reference.forward(q[None, None, b], k, v, **options)[0]
     return out
 
 
@@ -41,9 +43,11 @@ def dense(q, k_pages, v_pages, lengths, table, scale=None):
 def attend(request, monkeypatch):
     if request.param == "custom call":
         return sw.paged_attention
-    monkeypatch.setattr(cpu, "usable", lambda q: False)
+    monkeypatch.setattr(cpu.CpuKernel, "usable", lambda q: False)
     # Below the partitioned op, which would remember the kernel that it traced before.
-    return jax.jit(lambda q, *rest: paged._attend(q, *rest, q.shape[2] ** -0.5, (), ()))
+    return lambda q, *rest, logits_soft_cap=None: jax.jit(
+        lambda arrays: paged._attend(arrays, q.shape[2] ** -0.5, logits_soft_cap, (), ())
+    )((q, *rest))
 
 
 @pytest.mark.parametrize(
@@ -61,6 +65,11 @@ def test_matches_dense_attention(attend, sizes, tolerance):
     out = attend(*step)
     assert out.dtype == step[0].dtype
     assert_close(out.astype(np.float32), dense(*step), tolerance)
+
+
+def test_a_soft_cap(attend):
+    step = make_step()
+    assert_close(attend(*step, logits_soft_cap=0.7), dense(*step, soft_cap=0.7))
 
 
 def test_a_bad_index_or_length_gives_nan_for_its_sequence_alone(attend):
@@ -129,9 +138,10 @@ def test_split(mesh, case):
     heads, kv_heads, q_spec, cache_spec, collectives = SPLITS[case]
     step = make_step(heads, kv_heads)
     placed = place(step, mesh, q_spec, cache_spec)
-    attend = jax.jit(sw.paged_attention)
+    soft_cap = 0.7 if case == "pages" else None
+    attend = jax.jit(lambda *step: sw.paged_attention(*step, logits_soft_cap=soft_cap))
     out = attend(*placed)
-    assert_close(out, dense(*step))
+    assert_close(out, dense(*step, soft_cap=soft_cap))
     assert has_sharding(out, mesh, q_spec)
     assert kinds(attend, *placed) == collectives
 
@@ -149,6 +159,31 @@ def test_queries_move_to_a_cache_that_is_split_differently(mesh, q_spec, cache_s
     assert sw.explain(attend, *placed).bytes < 4 * step[0].nbytes
 
 
+@pytest.mark.parametrize("cache_spec", [P("y"), P("y", "x")], ids=["heads", "heads and pages"])
+def test_the_documented_write_into_the_cache_sends_nothing(mesh, cache_spec):
+    q, k, v, lengths, table = make_step(lengths=(33, 2, 1, 10, 35, 17))
+    page, slot = table[np.arange(6), (lengths - 1) // 5], (lengths - 1) % 5
+    new, before = k[:, page, slot], k.copy()
+    before[:, page, slot] = np.nan
+    table[2], lengths[2] = -1, 0  # an idle sequence, whose write must be dropped
+    k[:, page[2], slot[2]] = np.nan
+
+    @jax.jit
+    def append(pages, new, lengths, table):
+        number, slot = jnp.divmod(lengths, pages.shape[2])
+        options = {"out_sharding": jax.typeof(pages).sharding} if mesh.explicit_axes else {}
+        place = pages.at[:, table[jnp.arange(6), number], slot]
+        return place.set(new, wrap_negative_indices=False, **options)
+
+    with jax.set_mesh(mesh):
+        operands = put(before, mesh, cache_spec), put(new, mesh, P("y")), lengths - 1, table
+        written = append(*operands)
+        assert kinds(append, *operands) == []
+    assert has_sharding(written, mesh, cache_spec)
+    np.testing.assert_array_equal(written, k)
+    assert_close(sw.paged_attention(q, written, v, lengths, table), dense(q, k, v, lengths, table))
+
+
 def test_eager_call_with_out_sharding(mesh):
     step = make_step()
     out = sw.paged_attention(*place(step, mesh, P("x", "y"), P("y")), out_sharding=P("x"))
@@ -164,6 +199,10 @@ def test_eager_call_with_out_sharding(mesh):
         (0, lambda q: q[..., 1:], "one last dimension"),
         (0, lambda q: q.astype(np.float16), "float16, float32, float32"),
         (2, lambda v: v[:, 1:], "must both be"),
+        (1, lambda k: np.zeros(k.shape, np.int8), "Quantised caches are not supported.* int8"),
+        (2, lambda v: v.astype(jnp.float8_e4m3fn), "Quantised caches are not supported"),
+        (1, quantization_utils.quantize_to_int8, "not supported.* QuantizedTensor"),
+        (1, lambda k: (np.zeros(k.shape, np.int8), k[..., :1]), "not supported.* with scales"),
         (3, lambda lengths: lengths[1:], r"lengths must be integers of shape \(6,\)"),
         (4, lambda table: table.astype(np.float32), "page_indices must be integers"),
     ],

@@ -160,6 +160,13 @@ def visits(monkeypatch):
     ("arrays", "options", "counts"),
     [
         pytest.param({}, {"is_causal": True}, [9, 9, 9, 9], id="zigzag"),
+        pytest.param({}, {"is_causal": True, "balance": False}, [1, 2, 3, 4], id="unbalanced"),
+        pytest.param(
+            {"segment_ids": np.repeat(np.int32([[5, 3, 1]]), [6, 7, 11], axis=1)},
+            {},
+            [1, 2, 3, 2],
+            id="segments",
+        ),
         pytest.param({"mask": np.tri(24, dtype=bool)}, {}, [1, 2, 3, 4], id="mask"),
         pytest.param(
             {"query_seq_lengths": np.int32([18]), "key_value_seq_lengths": np.int32([13])},

@@ -81,10 +81,10 @@ def test_round_trip_restores_pencils_with_no_extra_step(mesh):
     assert "the FFT goes from" in report.collectives[0].reason
 
 
-def test_real_pencils_take_two_all_to_alls(mesh, axis_type):
+def test_real_pencils_take_two_all_to_alls(mesh):
     result, report = run("rfftn", mesh, BOX, PENCILS)
     assert all_to_alls(report) == 2
-    assert has_sharding(result, mesh, P("y", "x") if axis_type == AxisType.Auto else P(None, XY))
+    assert has_sharding(result, mesh, P(None, XY))
 
 
 @pytest.mark.parametrize(

@@ -11,22 +11,24 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from shardwise.shardings.known import known_sharding, mesh_in_effect, undecided_axes
+from shardwise.shardings.known import known_sharding, mesh_of, undecided_axes
 from shardwise.shardings.specs import block_count, to_spec
 
 
-def repeats_needed(query: jax.Array, key: jax.Array, wish: NamedSharding | None) -> int:
-    """How many copies of each key head let the keys be split wherever the queries may be."""
+def repeats_needed(query: jax.Array, key: jax.Array, out_sharding: NamedSharding | None) -> int:
+    """The copies of each key head needed to split the keys' heads as finely as the queries'."""
 
     def blocks(sharding: NamedSharding) -> int:
         return block_count(to_spec(sharding.spec, 4)[2], sharding.mesh.shape)
 
-    if (known := known_sharding(query)) is not None:
-        most = blocks(known)
+    if (sharding := known_sharding(query)) is not None:
+        most = blocks(sharding)
     else:
-        mesh = mesh_in_effect(jax.typeof(x).sharding.mesh for x in (query, key))
+        mesh = mesh_of([query, key])
         most = blocks(jax.typeof(query).sharding) * block_count(undecided_axes(mesh), mesh.shape)
-    most = math.gcd(query.shape[2], most if wish is None else math.lcm(most, blocks(wish)))
+    most = math.gcd(
+        query.shape[2], most if out_sharding is None else math.lcm(most, blocks(out_sharding))
+    )
     return math.lcm(most, key.shape[2]) // key.shape[2]
 
 
@@ -38,13 +40,13 @@ def repeat(keys: jax.Array, repeats: int) -> jax.Array:
     return copies.reshape(batch, tokens, heads * repeats, features)
 
 
-def distinct(block: jax.Array, repeats: int) -> jax.Array:
+def drop_repeats(block: jax.Array, repeats: int) -> jax.Array:
     """One head from each run of copies in a device's block."""
     return jax.lax.slice_in_dim(block, 0, None, math.gcd(repeats, block.shape[2]), axis=2)
 
 
-def spread(gradient: jax.Array, heads: int) -> jax.Array:
-    """The transpose of `distinct`: the copies that it dropped get no gradient."""
+def pad_repeats(gradient: jax.Array, heads: int) -> jax.Array:
+    """The transpose of `drop_repeats`: the copies that it dropped get no gradient."""
     gap = heads // gradient.shape[2] - 1
     whole = (0, 0, 0)
     return jax.lax.pad(
@@ -64,5 +66,5 @@ def add_repeats(gradient: jax.Array, keys: jax.Array) -> jax.Array:
     typed = jax.typeof(gradient).sharding.update(spec=jax.typeof(keys).sharding.spec)
     if not typed.mesh.explicit_axes:
         return add(gradient)
-    # The copies of one head lie along a part of a mesh axis, which no Explicit type can say.
+    # The copies of one head lie along a part of a mesh axis, which no Explicit type expresses.
     return jax.sharding.auto_axes(add, axes=typed.mesh.explicit_axes, out_sharding=typed)(gradient)

@@ -1,142 +1,161 @@
 """Attention's forward and backward passes as two partitioned ops, joined by a `custom_vjp`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import NamedSharding
 
 from shardwise.ops.attention import heads, ring
-from shardwise.ops.attention.ring import Operands, Options, Saved
+from shardwise.ops.attention.kernels import Operands, Options
+from shardwise.ops.attention.kernels.arrays import Arrays
+from shardwise.ops.attention.ring import Residuals
 from shardwise.ops.promotion import standard_promotion
-from shardwise.partitioning.partitioned import partitioned
-from shardwise.partitioning.rule import Rule
+from shardwise.partitioning.partitioned import builtin
+from shardwise.partitioning.rule.rule import Rule
+from shardwise.shardings.constraint import typed_as
 from shardwise.shardings.known import known_sharding
-from shardwise.shardings.specs import Axes, to_spec
+from shardwise.shardings.specs import Axes
 
-Wishes = tuple[NamedSharding | None, NamedSharding | None]
+OutShardings = tuple[NamedSharding | None, NamedSharding | None]  # of the output and the lse
+_Shape = tuple[int, ...]
+_Saved = tuple[Operands, Residuals, jax.Array | None]  # the last is the bias, if differentiated
 
-_QUERIES, _KEYS, _ROWS = "b t (h g) d", "b s h d", "b t (h g)"
+_QUERIES, _KEYS, _VALUES = "b t (h r) d", "b s h d", "b s h e"
+_OUT, _ROWS = "b t (h r) e", "b t (h r)"
+
+# For `jax.checkpoint` policies. The correction is a part of the log-sum-exp.
+_RESIDUAL_NAMES = "shardwise_attention_out", "shardwise_attention_lse", "shardwise_attention_lse"
 
 
-def _scores(array: Any, name: str) -> str:
-    """The pattern of a bias or mask. Its keys, and what it broadcasts along, are never split."""
-    factors = zip(("b", "(h g)", "t", f"{name}_keys"), array.shape, strict=True)
+def _scores_pattern(shape: _Shape, name: str) -> str:
+    """The rule's pattern for a bias or mask. Its keys and its dimensions of size 1 stay whole."""
+    factors = zip(("b", "(h r)", "t", f"{name}_keys"), shape, strict=True)
     return " ".join(f"{name}{i}" if size == 1 else f for i, (f, size) in enumerate(factors))
 
 
-def _rule(x: Operands, saved: list[str], results: list[str], summed: list[str]) -> Rule:
-    operands = [_QUERIES, _KEYS, _KEYS]
-    operands += [_scores(a, n) for a, n in [(x.bias, "bias"), (x.mask, "mask")] if a is not None]
+def _rule(x: Operands, residuals: list[str], results: list[str], summed: list[str]) -> Rule:
+    operands = [_QUERIES, _KEYS, _VALUES]
+    scores = {"bias": x.bias, "mask": x.mask}
+    operands += [_scores_pattern(a.shape, name) for name, a in scores.items() if a is not None]
     operands += ["b" for lengths in (x.query_lengths, x.key_lengths) if lengths is not None]
+    operands += [] if x.query_segments is None else ["b t", "b s"]
     return Rule(
-        f"{', '.join(operands + saved)} -> {', '.join(results)}",
+        f"{', '.join(operands + residuals)} -> {', '.join(results)}",
         reduction_factors=summed,
-        need_replication_factors=("g", "d"),
+        need_replication_factors=("r", "d", "e"),
         permutation_factors=("t", "s"),
     )
 
 
 def _forward_rule(x: Operands, options: Options, repeats: int) -> Rule:
-    return _rule(x, [], [_QUERIES, _ROWS, _ROWS], [])
+    return _rule(x, [], [_OUT, _ROWS, _ROWS], [])
 
 
 def _backward_rule(
-    x: Operands, saved: Any, dout: Any, options: Options, repeats: int, dbias_shape: Any
+    x: Operands,
+    residuals: Residuals,
+    dout: jax.ShapeDtypeStruct,
+    dlse: jax.ShapeDtypeStruct | None,
+    options: Options,
+    repeats: int,
+    dbias_shape: _Shape | None,
 ) -> Rule:
-    results, summed = [_QUERIES, _KEYS, _KEYS], []
+    results, summed = [_QUERIES, _KEYS, _VALUES], []
     if dbias_shape is not None:
-        results.append(_scores(x.bias, "bias"))
+        results.append(_scores_pattern(dbias_shape, "bias"))
         summed = [factor for factor, size in zip("bh", dbias_shape, strict=False) if size == 1]
-    return _rule(x, [_QUERIES, _ROWS, _ROWS, _QUERIES], results, summed)
+    cotangents = [_OUT] if dlse is None else [_OUT, _ROWS]
+    return _rule(x, [_OUT, _ROWS, _ROWS, *cotangents], results, summed)
 
 
-@partitioned(_forward_rule, static_argnames=("options", "repeats"))
+@builtin(_forward_rule, static_argnames=("options", "repeats"))
 @standard_promotion()
 def attention_forward(
     x: Operands, options: Options, repeats: int, *, mesh_axes: Mapping[str, Axes]
-) -> Saved:
-    x = x._replace(key=heads.distinct(x.key, repeats), value=heads.distinct(x.value, repeats))
+) -> Residuals:
+    x = _map_keys(heads.drop_repeats, x, repeats)
     return ring.forward(x, options, mesh_axes["t"], mesh_axes["s"])
 
 
-@partitioned(_backward_rule, static_argnames=("options", "repeats", "dbias_shape"))
+@builtin(_backward_rule, static_argnames=("options", "repeats", "dbias_shape"))
 @standard_promotion()
 def attention_backward(
     x: Operands,
-    saved: Saved,
+    residuals: Residuals,
     dout: jax.Array,
+    dlse: jax.Array | None,
     options: Options,
     repeats: int,
-    dbias_shape: tuple[int, ...] | None,
+    dbias_shape: _Shape | None,
     *,
     mesh_axes: Mapping[str, Axes],
-) -> tuple[jax.Array, ...]:
+) -> Arrays:
     local_heads = x.key.shape[2]
-    x = x._replace(key=heads.distinct(x.key, repeats), value=heads.distinct(x.value, repeats))
+    x = _map_keys(heads.drop_repeats, x, repeats)
     axes = mesh_axes["t"], mesh_axes["s"]
-    dquery, dkey, dvalue, dbias = ring.backward(x, saved, dout, options, *axes, dbias_shape)
-    dkey, dvalue = heads.spread(dkey, local_heads), heads.spread(dvalue, local_heads)
+    dquery, dkey, dvalue, dbias = ring.backward(
+        x, residuals, dout, dlse, options, *axes, dbias_shape
+    )
+    dkey, dvalue = heads.pad_repeats(dkey, local_heads), heads.pad_repeats(dvalue, local_heads)
     return (dquery, dkey, dvalue) if dbias is None else (dquery, dkey, dvalue, dbias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def attend(
-    x: Operands, options: Options, repeats: int, wishes: Wishes
+    x: Operands, options: Options, repeats: int, out_shardings: OutShardings
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp, sharded as wished. No gradient flows through the second."""
-    return _forward(x, options, repeats, wishes)[:2]
+    """The output and the log-sum-exp."""
+    return _forward(x, options, repeats, out_shardings)[:2]
 
 
-def _forward(x: Operands, options: Options, repeats: int, wishes: Wishes) -> Saved:
-    for_each = wishes[0], wishes[1], wishes[1]
-    return attention_forward(_repeated(x, repeats), options, repeats, out_sharding=for_each)
+def _forward(x: Operands, options: Options, repeats: int, out_shardings: OutShardings) -> Residuals:
+    x = _map_keys(heads.repeat, x, repeats)
+    return attention_forward(x, options, repeats, out_sharding=(*out_shardings, out_shardings[1]))
 
 
-def _attend_and_save(x: Any, options: Options, repeats: int, wishes: Wishes) -> Any:
+def _attend_fwd(
+    x: Any, options: Options, repeats: int, out_shardings: OutShardings
+) -> tuple[tuple[jax.Array, jax.Array], _Saved]:
+    """`x` is an `Operands` with a `CustomVJPPrimal` in place of each array."""
     # The bias is as large as the scores, so its gradient is computed only when it is asked for.
     differentiated_bias = x.bias.value if x.bias is not None and x.bias.perturbed else None
     x = custom_vjp_primal_tree_values(x)
-    saved = _forward(x, options, repeats, wishes)
-    return saved[:2], (x, saved, differentiated_bias)
+    residuals = _forward(x, options, repeats, out_shardings)
+    residuals = Residuals(*map(checkpoint_name, residuals, _RESIDUAL_NAMES))
+    return residuals[:2], (x, residuals, differentiated_bias)
 
 
-def _pull_back(options: Options, repeats: int, _: Wishes, kept: Any, cotangents: Any) -> Any:
-    x, saved, bias = kept
-    dout = cotangents[0]
-    if isinstance(dout, SymbolicZero):
+def _attend_bwd(
+    options: Options, repeats: int, _: OutShardings, saved: _Saved, cotangents: Arrays
+) -> tuple[Operands | None]:
+    x, residuals, bias = saved
+    dout, dlse = (None if isinstance(c, SymbolicZero) else c for c in cotangents)
+    if not options.return_lse:
+        dlse = None  # `lax.cond` and `lax.scan` may turn a symbolic zero into an array
+    if dout is None and dlse is None:
         return (None,)
+    dout = jnp.zeros_like(residuals.out) if dout is None else dout
     primals = [x.query, x.key, x.value] + ([] if bias is None else [bias])
-    wishes = [known_sharding(primal) for primal in primals]
+    out_shardings = [known_sharding(primal) for primal in primals]
     if repeats > 1:
-        wishes[1:3] = None, None
-    dquery, dkey, dvalue, *dbias = attention_backward(
-        _repeated(x, repeats),
-        saved,
-        dout,
-        options,
-        repeats,
-        None if bias is None else bias.shape,
-        out_sharding=tuple(wishes),
-    )
+        out_shardings[1:3] = None, None
+    repeated = _map_keys(heads.repeat, x, repeats)
+    dbias_shape = None if bias is None else bias.shape
+    arguments = repeated, residuals, dout, dlse, options, repeats, dbias_shape
+    dquery, dkey, dvalue, *dbias = attention_backward(*arguments, out_sharding=tuple(out_shardings))
     dkey, dvalue = heads.add_repeats(dkey, x.key), heads.add_repeats(dvalue, x.value)
-    gradients = list(map(_typed_like, [dquery, dkey, dvalue, *dbias], primals))
-    return (Operands(*gradients, *[None] * (len(x) - len(gradients))),)
+    # With Auto axes in the mesh, `known_sharding` gives None, yet the Explicit axes must match.
+    pairs = zip([dquery, dkey, dvalue, *dbias], primals, strict=True)
+    return (Operands(*(typed_as(g.astype(p.dtype), jax.typeof(p)) for g, p in pairs)),)
 
 
-attend.defvjp(_attend_and_save, _pull_back, symbolic_zeros=True)
+attend.defvjp(_attend_fwd, _attend_bwd, symbolic_zeros=True)
 
 
-def _repeated(x: Operands, repeats: int) -> Operands:
-    return x._replace(key=heads.repeat(x.key, repeats), value=heads.repeat(x.value, repeats))
-
-
-def _typed_like(gradient: jax.Array, primal: jax.Array) -> jax.Array:
-    """On a mesh with Auto axes too, no wish was made, but the Explicit ones must still match."""
-    found, spec = jax.typeof(gradient).sharding, jax.typeof(primal).sharding.spec
-    gradient = gradient.astype(primal.dtype)
-    if to_spec(found.spec, primal.ndim) == to_spec(spec, primal.ndim):
-        return gradient
-    return jax.sharding.reshard(gradient, found.update(spec=spec))
+def _map_keys(f: Callable[[jax.Array, int], jax.Array], x: Operands, repeats: int) -> Operands:
+    return x._replace(key=f(x.key, repeats), value=f(x.value, repeats))

@@ -2,18 +2,20 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from shardwise.ops.fft.forecast import with_forecasts
 from shardwise.ops.fft.kernel import transform_block
-from shardwise.ops.fft.placement import destinations, result_spec
+from shardwise.ops.fft.result_sharding import destination_dims, result_spec
 from shardwise.ops.fft.transform import Transform, describe
 from shardwise.ops.promotion import standard_promotion
-from shardwise.partitioning.partitioned import partitioned
-from shardwise.partitioning.rule import Rule
-from shardwise.shardings.known import known_sharding, mesh_in_effect
+from shardwise.partitioning.partitioned import builtin
+from shardwise.partitioning.rule.rule import Rule
+from shardwise.shardings.known import known_sharding, mesh_of
 from shardwise.shardings.out_sharding import OutSharding, resolve
 from shardwise.shardings.specs import Axes, to_open_spec, to_partition_spec, to_spec
 
@@ -96,19 +98,23 @@ def rfftn(
     Its arguments are those of `fftn`, and it moves about half as much data. The last of `axes`
     keeps `n // 2 + 1` frequencies. That is usually odd, so this half dimension is left whole.
 
-    **The result's sharding.** The mesh axes of all transformed dimensions go, in order, to one of
-    the others: the next after the first that is split. `P("x", None, None)` becomes
-    `P(None, "x", None)` with one all-to-all, and `P("x", "y", None)` becomes
-    `P(None, ("x", "y"), None)` with two. If together they divide no such dimension, they shift as
-    in `fftn`. Failing that, each goes to the first dimension with room, batch dimensions last.
+    **The result's sharding.** The mesh axes of all transformed dimensions go, in order, to the
+    transformed dimension that follows the first split one, skipping the half dimension. So
+    `P("x", None, None)` becomes `P(None, "x", None)` with one all-to-all, and `P("x", "y", None)`
+    becomes `P(None, ("x", "y"), None)` with two. If together the axes divide no such dimension,
+    they shift as in `fftn`. Failing that, each goes to the first dimension with room, batch
+    dimensions last.
 
-    On Auto axes under jit, they shift as in `fftn` but skip the half dimension:
-    `P("x", "y", None)` becomes `P("y", "x", None)`. That sends a little more, in two
-    all-to-alls or at most three.
+    Under jit on a mesh of Auto axes, a 3-D transform does the same if its first two sizes are
+    multiples of the number of devices. In any other case with Auto axes, a mixed mesh included,
+    the axes shift as in `fftn` but skip the half dimension: `P("x", "y", None)` becomes
+    `P("y", "x", None)`. On a 2×4 mesh that sends about a third more than the way to slabs. In a
+    time loop, which could stay in slabs, it sends about 2.3 times as much. Where the sizes allow
+    it, `out_sharding=P(None, ("x", "y"))` gives the slabs.
 
     **Gathers.** Beyond the cases of `fftn`, a mesh axis is gathered if no dimension of the result
-    has room for it, and in a real transform of a 1-D array. On Auto axes under jit, so is one that
-    splits the last of `axes`, unless `out_sharding` says where it should go.
+    has room for it, and in a real transform of a 1-D array. On Auto axes under jit, a mesh axis
+    that splits the last of `axes` is also gathered, unless `out_sharding` says where it should go.
 
     Example:
         >>> mesh = jax.make_mesh((2, 4), ("x", "y"))
@@ -131,8 +137,21 @@ def irfftn(
 
     Give `s` if the last length is odd. Mesh axes move as in `rfftn`, so in three dimensions
     `P(None, "x", None)` returns to `P("x", None, None)`. But `P(None, ("x", "y"), None)` does not
-    tell that it came from pencils, and becomes the slab `P(("x", "y"), None, None)` with one
-    all-to-all. `out_sharding=P("x", "y")` restores the pencils with two.
+    record whether the field was in pencils, and becomes the slab `P(("x", "y"), None, None)` with
+    one all-to-all. `out_sharding=P("x", "y")` restores the pencils with two.
+
+    So on Explicit pencils `a + irfftn(rfftn(a))` raises a `ShardingTypeError`, and needs that
+    `out_sharding`. In a time loop, it is cheaper to keep `a` in slabs: a round trip then takes two
+    all-to-alls, and not four.
+
+    Example:
+        >>> mesh, pencils = jax.make_mesh((2, 4), ("x", "y")), P("x", "y")
+        >>> a = jax.device_put(jnp.ones((8, 16, 32)), NamedSharding(mesh, pencils))
+        >>> spectrum = sw.rfftn(a, out_sharding=P(None, ("x", "y")))
+        >>> jax.typeof(sw.irfftn(spectrum))
+        ShapedArray(float32[8@(x,y),16,32])
+        >>> jax.typeof(a + sw.irfftn(spectrum, out_sharding=pencils))
+        ShapedArray(float32[8@x,16@y,32])
     """
     return _transform(jnp.fft.irfftn, a, s, axes, norm, out_sharding)
 
@@ -160,29 +179,40 @@ def _transform(
     if out_sharding is None and sharding is not None:
         spec = result_spec(transform, to_spec(sharding.spec, a.ndim), sharding.mesh.shape)
         out_sharding = to_partition_spec(spec)
-    wanted = resolve(out_sharding, transform.result_shape, [a])
+    resolved = resolve(out_sharding, transform.result_shape, [a])
 
-    # A result's dimension shares an operand's factor only where XLA is to choose its axes. With a
-    # factor of its own, the kernel is told the wanted axes and goes straight there.
-    settled = (None,) * a.ndim if wanted is None else to_open_spec(wanted.spec, a.ndim)
+    # A result dimension reuses an operand's factor only if XLA is to choose its axes. Otherwise it
+    # gets its own factor, so that the kernel finds the requested axes in `mesh_axes`.
+    out_spec = (None,) * a.ndim if resolved is None else to_open_spec(resolved.spec, a.ndim)
     factors = [f"out{dim}" for dim in range(a.ndim)]
-    mesh = mesh_in_effect([jax.typeof(a).sharding.mesh])
-    for dim, to in destinations(transform, mesh.shape).items():
-        if settled[to] is None:
+    for dim, to in destination_dims(transform, mesh_of([a]).shape).items():
+        if out_spec[to] is None:
             factors[to] = f"in{dim}"
-    return fft(a, transform, tuple(factors), out_sharding=out_sharding)
+    op = partial(fft, transform=transform, factors=tuple(factors), out_sharding=out_sharding)
+    return with_forecasts(op, a, transform) if resolved is None else op([], a)
 
 
-def _rule(a: jax.ShapeDtypeStruct, transform: Transform, factors: tuple[str, ...]) -> Rule:
+def _rule(
+    forecasts: list[jax.ShapeDtypeStruct],
+    a: jax.ShapeDtypeStruct,
+    transform: Transform,
+    factors: tuple[str, ...],
+) -> Rule:
     operand = [f"in{dim}" for dim in range(a.ndim)]
-    spec = f"{' '.join(operand)} -> {' '.join(factors)}"
+    patterns = ", ".join(" ".join(operand) for _ in (*forecasts, a))
+    spec = f"{patterns} -> {' '.join(factors)}"
     return Rule(spec, permutation_factors=(*operand, *factors))
 
 
-@partitioned(_rule, static_argnames=("transform", "factors"))
+@builtin(_rule, static_argnames=("transform", "factors"))
 @standard_promotion()
 def fft(
-    a: jax.Array, transform: Transform, factors: tuple[str, ...], mesh_axes: Mapping[str, Axes]
+    forecasts: list[jax.Array],
+    a: jax.Array,
+    transform: Transform,
+    factors: tuple[str, ...],
+    mesh_axes: Mapping[str, Axes],
 ) -> jax.Array:
+    """`forecasts` are never read. They only guide propagation: see `with_forecasts`."""
     source = tuple(mesh_axes[f"in{dim}"] for dim in range(a.ndim))
     return transform_block(a, transform, source, tuple(mesh_axes[factor] for factor in factors))

@@ -19,7 +19,7 @@ def four_step(block: jax.Array, transform: Transform, dim: int, axes: Axes) -> j
     count = lax.axis_size(axes)
     length = transform.lengths[dim] // count
 
-    block = _deal(jnp.moveaxis(block, dim, -1), axes)
+    block = _block_to_cyclic(jnp.moveaxis(block, dim, -1), axes)
     block = local_fft(fft, block, [-1], [length], transform.norm)
     real = jnp.finfo(block.dtype).dtype
     turns = lax.axis_index(axes).astype(real) / count * (jnp.arange(length, dtype=real) / length)
@@ -33,16 +33,16 @@ def four_step(block: jax.Array, transform: Transform, dim: int, axes: Axes) -> j
     return jnp.moveaxis(merge(block, across, length), -1, dim)
 
 
-def _deal(block: jax.Array, axes: Axes) -> jax.Array:
-    """Deals the last dimension's samples out to the devices in turn, like cards."""
+def _block_to_cyclic(block: jax.Array, axes: Axes) -> jax.Array:
+    """Sends sample `n` of the last dimension to device `n % count`."""
     count, device, size = lax.axis_size(axes), lax.axis_index(axes), block.shape[-1]
-    last, rounds = block.ndim - 1, -(-size // count)
+    last, piece_size = block.ndim - 1, -(-size // count)
     block = jnp.pad(block, [(0, 0)] * last + [(0, -size % count)])
-    hands = split(block, last, rounds).swapaxes(-1, -2)
+    pieces = split(block, last, piece_size).swapaxes(-1, -2)
     if size % count == 0:
-        return merge(lax.all_to_all(hands, axes, last, last), last, size)
-    # Each block starts the deal where the one before it stopped, so some hands are a card short.
-    hands = jnp.take(hands, (jnp.arange(count) - device * size) % count, axis=last, mode="clip")
-    hands = merge(lax.all_to_all(hands, axes, last, last), last, count * rounds)
-    dealer, place = jnp.divmod(jnp.arange(size) * count + device, size)
-    return jnp.take(hands, dealer * rounds + place // count, axis=last, mode="clip")
+        return merge(lax.all_to_all(pieces, axes, last, last), last, size)
+    # A block's first sample goes to device `device * size % count`, and some pieces end in padding.
+    pieces = jnp.take(pieces, (jnp.arange(count) - device * size) % count, axis=last, mode="clip")
+    pieces = merge(lax.all_to_all(pieces, axes, last, last), last, count * piece_size)
+    sender, offset = jnp.divmod(jnp.arange(size) * count + device, size)
+    return jnp.take(pieces, sender * piece_size + offset // count, axis=last, mode="clip")

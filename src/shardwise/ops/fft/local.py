@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from shardwise.partitioning.routes import is_exporting
+from shardwise.partitioning.tracing.context import exporting
 
 
 def local_fft(
@@ -25,8 +25,8 @@ def local_fft(
 
 
 def _row_major(block: jax.Array) -> jax.Array:
-    """XLA's CPU FFT fails on any other layout, yet takes on that of an all-gather after it."""
-    if is_exporting():  # which refuses the constraint
+    """Pins the layout: XLA's CPU FFT needs row-major, but inherits a later all-gather's layout."""
+    if exporting.get():  # jax.export refuses layout constraints
         return block
     layout = Layout(major_to_minor=tuple(range(block.ndim)))
     return lax.platform_dependent(

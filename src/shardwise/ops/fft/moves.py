@@ -7,26 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardwise.ops.fft.schedule import Move
+from shardwise.ops.fft.search import Move
 
-# A block's dimensions go by their numbers. One that counts the devices of a mesh axis goes by the
-# axis's name, and one that counts the elements of a tile by None.
+# Identifies a dimension while a block is reshaped: an int for one of the original dimensions, a
+# mesh axis's name for one that indexes that axis's devices, and None for the inside of a tile.
 Label = int | str | None
 
 _TILE = 8
 
 
 def apply_move(block: jax.Array, move: Move, innermost: int, upcoming: Sequence[int]) -> jax.Array:
-    """Runs `move`. The last two arguments affect only its speed.
+    """Runs `move`. `innermost` and `upcoming` affect only its speed.
 
-    XLA transforms only trailing dimensions. So the last transform has left `innermost` contiguous
-    in memory, and the next one will want `upcoming` there.
+    XLA transforms only trailing dimensions. So the previous transform left the dimension
+    `innermost` contiguous in memory, and the next needs the dimensions `upcoming` to be last.
     """
-    group = sum(move.given, ())
+    group = sum(move.removed_axes, ())
     if not group:
         return _slice(block, move)
     order = [*(dim for dim in range(block.ndim) if dim not in upcoming), *upcoming]
-    if any(move.taken):
+    if any(move.added_axes):
         pieces, labels = _pack(block, move, innermost, order)
         pieces = lax.all_to_all(pieces, group, 0, 0)
     else:
@@ -52,7 +52,7 @@ def merge(block: jax.Array, position: int, size: int) -> jax.Array:
 
 
 def _slice(block: jax.Array, move: Move) -> jax.Array:
-    for dim, axes in enumerate(move.taken):
+    for dim, axes in enumerate(move.added_axes):
         for axis in axes:
             pieces = split(block, dim, lax.axis_size(axis))
             block = lax.dynamic_index_in_dim(pieces, lax.axis_index(axis), dim, keepdims=False)
@@ -64,7 +64,7 @@ def _pack(
 ) -> tuple[jax.Array, list[Label]]:
     """A stack of one piece for each device, and the labels of a piece's dimensions."""
     labels: list[Label] = list(range(block.ndim))
-    for dim, axes in enumerate(move.taken):
+    for dim, axes in enumerate(move.added_axes):
         for axis in axes:
             block = split(block, labels.index(dim), lax.axis_size(axis))
             labels.insert(labels.index(dim), axis)
@@ -77,32 +77,32 @@ def _pack(
         block = split(block, position, size // _TILE)
         labels.insert(position + 1, None)
         piece.append(None)
-    group = sum(move.given, ())
-    block = _arranged(block, labels, [*group, *piece])
+    group = sum(move.removed_axes, ())
+    block = _transpose(block, labels, [*group, *piece])
     return block.reshape(lax.axis_size(group), *block.shape[len(group) :]), piece
 
 
 def _unpack(
     pieces: jax.Array, piece: list[Label], move: Move, innermost: int, order: list[int]
 ) -> jax.Array:
-    """Puts the pieces end to end along the dimensions that gave up their axes."""
-    group = sum(move.given, ())
+    """Concatenates the received pieces along the dimensions that lost mesh axes."""
+    group = sum(move.removed_axes, ())
     block = pieces.reshape(*map(lax.axis_size, group), *pieces.shape[1:])
     labels: list[Label] = []
     for dim in order:
-        labels += [*move.given[dim], dim]
+        labels += [*move.removed_axes[dim], dim]
     if None in piece:
         labels.insert(labels.index(innermost) + 1, None)
-    block = _arranged(block, [*group, *piece], labels)
+    block = _transpose(block, [*group, *piece], labels)
     if None in piece:
         position = labels.index(innermost)
         block = merge(block, position, block.shape[position] * _TILE)
     for position, dim in enumerate(order):
-        for count in reversed(range(len(move.given[dim]))):
-            remaining = move.kept[dim] + move.given[dim][:count]
+        for count in reversed(range(len(move.removed_axes[dim]))):
+            remaining = move.kept[dim] + move.removed_axes[dim][:count]
             block = merge(block, position + count, -(-move.shape[dim] // lax.axis_size(remaining)))
-    return _arranged(block, order, range(block.ndim))
+    return _transpose(block, order, range(block.ndim))
 
 
-def _arranged(block: jax.Array, labels: Sequence[Label], order: Sequence[Label]) -> jax.Array:
+def _transpose(block: jax.Array, labels: Sequence[Label], order: Sequence[Label]) -> jax.Array:
     return block.transpose([labels.index(label) for label in order])

@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-from scipy.special import logsumexp
 
 _einsum = functools.partial(np.einsum, optimize=True)
 
@@ -14,6 +13,11 @@ def _wide(x):
 
 def _repeat(x, query):
     return np.repeat(_wide(x), query.shape[2] // x.shape[2], axis=2)
+
+
+def _products(query, key, scale, soft_cap):
+    products = scale * _einsum("btnh,bsnh->bnts", _wide(query), _repeat(key, query))
+    return products if soft_cap is None else soft_cap * np.tanh(products / soft_cap)
 
 
 def _scores(
@@ -28,8 +32,11 @@ def _scores(
     key_offset=0,
     causal=False,
     window=None,
+    query_segments=None,
+    key_segments=None,
+    soft_cap=None,
 ):
-    scores = scale * _einsum("btnh,bsnh->bnts", _wide(query), _repeat(key, query))
+    scores = _products(query, key, scale, soft_cap)
     i = query_offset + np.arange(query.shape[1])[:, None]
     j = key_offset + np.arange(key.shape[1])
     visible = np.ones(scores.shape, bool)
@@ -41,6 +48,8 @@ def _scores(
         visible &= i < query_lengths[:, None, None, None]
     if key_lengths is not None:
         visible &= j < key_lengths[:, None, None, None]
+    if query_segments is not None:
+        visible &= query_segments[:, None, :, None] == key_segments[:, None, None]
     if causal:
         visible &= j <= i
     if window is not None:
@@ -54,7 +63,7 @@ def _weights(scores, lse):
 
 def forward(query, key, value, **options):
     scores = _scores(query, key, **options)
-    lse = logsumexp(scores, axis=3).swapaxes(1, 2) if scores.size else np.zeros(query.shape[:3])
+    lse = np.logaddexp.reduce(scores, axis=3).swapaxes(1, 2)
     return _einsum("bnts,bsnh->btnh", _weights(scores, lse), _repeat(value, query)), lse
 
 
@@ -65,10 +74,12 @@ def backward(query, key, value, lse, delta, dout, **options):
 
     def over_queries(tile, x):
         each_head = _einsum("bnts,btnh->bsnh", tile, _wide(x))
-        return each_head.reshape(*key.shape[:3], -1, key.shape[3]).sum(3)
+        return each_head.reshape(*key.shape[:3], -1, x.shape[3]).sum(3)
 
-    dq = options["scale"] * _einsum("bnts,bsnh->btnh", dscores, _repeat(key, query))
     dbias = None
     if (bias := options.get("bias")) is not None:
         dbias = dscores.sum(tuple(d for d in range(4) if bias.shape[d] == 1), keepdims=True)
+    if cap := options.get("soft_cap"):
+        dscores = dscores * (1 - (_products(query, key, options["scale"], cap) / cap) ** 2)
+    dq = options["scale"] * _einsum("bnts,bsnh->btnh", dscores, _repeat(key, query))
     return dq, options["scale"] * over_queries(dscores, query), over_queries(weights, dout), dbias

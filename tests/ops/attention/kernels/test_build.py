@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import os
+import platform
+import runpy
 import shlex
 import subprocess
 import sys
@@ -94,6 +96,18 @@ runpy.run_path({build.__file__!r})["load"](pathlib.Path({str(sources)!r}))
     assert killed.returncode == 9
     assert [path.suffix for path in cache.iterdir()] == [".partial"]
     assert build.load(sources).answer() == 42
+
+
+@pytest.mark.parametrize(
+    ("machine", "is_x86"),
+    [
+        *[(name, True) for name in ("x86_64", "X86_64", "amd64", "AMD64")],
+        *[(name, False) for name in ("aarch64", "arm64", "ARM64", "ppc64le", "")],
+    ],
+)
+def test_x86_gets_its_vectors_however_the_system_spells_it(machine, is_x86, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert ("-march=native" in runpy.run_path(build.__file__)["_FLAGS"]) == is_x86
 
 
 def test_cxx_may_hold_flags(sources, monkeypatch):

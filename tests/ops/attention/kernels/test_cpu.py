@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.ops.attention import kernels
-from shardwise.ops.attention.kernels import build, cpu, dispatch
+from shardwise.ops.attention.kernels import build, cpu
 from tests.helpers import assert_close, random
-from tests.ops.attention.kernels import reference
+from tests.ops.attention.kernels import by_keyword, reference
 from tests.ops.attention.kernels.test_kernels import Kernel, with_lse
 
 Q, K = random(2, 5, 4, 3), random(2, 7, 2, 3)
@@ -26,7 +25,7 @@ def on_cpu():
 
 
 def lowered(platform, implementation=None):
-    forward = functools.partial(kernels.forward, scale=1.0, implementation=implementation)
+    forward = functools.partial(by_keyword.forward, scale=1.0, implementation=implementation)
     return jax.jit(forward).trace(Q, K, K).lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -39,9 +38,11 @@ def test_the_platform_being_compiled_for_chooses_the_kernel():
 
 def test_an_implementation_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="implementation must be one of"):
-        kernels.forward(Q, K, K, scale=1.0, implementation="fast")
+        by_keyword.forward(Q, K, K, scale=1.0, implementation="fast")
     with jax.enable_x64(), pytest.raises(ValueError, match="not float64"):
-        kernels.forward(*(x.astype(np.float64) for x in (Q, K, K)), scale=1.0, implementation="cpu")
+        by_keyword.forward(
+            *(x.astype(np.float64) for x in (Q, K, K)), scale=1.0, implementation="cpu"
+        )
 
 
 def test_with_no_compiler_the_portable_kernel_runs_after_one_warning(monkeypatch):
@@ -50,12 +51,12 @@ def test_with_no_compiler_the_portable_kernel_runs_after_one_warning(monkeypatch
     for name in ("_register", "_warn_once"):
         monkeypatch.setattr(cpu, name, functools.cache(getattr(cpu, name).__wrapped__))
     with pytest.warns(RuntimeWarning, match="'no-such-compiler', which was not found") as caught:
-        found = with_lse(kernels.forward(Q, K, K, scale=1.0))
+        found = with_lse(by_keyword.forward(Q, K, K, scale=1.0))
         assert_close(found, reference.forward(Q, K, K, scale=1.0))
         assert "@shardwise" not in lowered("cpu")
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match="cannot be built"):
-        kernels.forward(Q, K, K, scale=1.0, implementation="cpu")
+        by_keyword.forward(Q, K, K, scale=1.0, implementation="cpu")
 
 
 WIDTHS = re.compile(r"kLanes = \d+, kPanelVectors = \d+")
@@ -76,7 +77,7 @@ def test_the_sizes_for_avx512_avx2_and_neon_on_any_processor(width, monkeypatch,
         return ffi_call(name, *args, **options)
 
     monkeypatch.setattr(jax.ffi, "ffi_call", of_this_width)
-    monkeypatch.setattr(dispatch, "_run", dispatch._run.__wrapped__)  # past jit's cache
+    by_keyword.bypass_jit_cache(monkeypatch)
     kernel = Kernel("cpu", np.float32)
     scores = {"bias": random(1, 4, 150, 203), "mask": random(2, 1, 150, 203) > -1}
     kernel.check(**kernel.operands(t=150, s=203, h=21), **scores, window=(90, 70))
@@ -85,12 +86,13 @@ def test_the_sizes_for_avx512_avx2_and_neon_on_any_processor(width, monkeypatch,
 
 
 def call(target, operands, shapes):
-    cpu.require(Q)
-    return jax.block_until_ready(cpu.call(target, list(operands.values()), shapes, 1.0))
+    cpu.CpuKernel.require(Q)
+    return jax.block_until_ready(cpu.call(target, list(operands.values()), shapes, 1.0, None))
 
 
 FORWARD = {"query": Q, "key": K, "value": K, "bias": ABSENT, "mask": ABSENT}
 FORWARD["band"] = np.tile(np.int32([5, 7, -5, 7]), (2, 1))
+FORWARD |= {"query_ids": np.zeros((2, 5), np.int32), "key_ids": np.zeros((2, 7), np.int32)}
 PAGED = {"q": Q[0], "k_pages": K, "v_pages": K, "lengths": np.full(5, 4, np.int32)}
 PAGED |= {"page_indices": np.zeros((5, 2), np.int32), "head_indices": np.int32([0, 1])}
 BACKWARD = FORWARD | {"lse": Q[..., 0], "delta": Q[..., 0], "dout": Q}
@@ -125,6 +127,8 @@ def test_every_buffer_is_checked(target):
         ({"query": Q[:, :, :3]}, "a multiple of key's heads"),
         ({"bias": random(1, 1, 5, 6)}, "bias must broadcast"),
         ({"mask": random(1, 1, 5, 7)}, "mask must be bool"),
+        ({"query_ids": ABSENT}, "query_ids must come with key_ids"),
+        ({"key_ids": ABSENT}, r"key_ids must have shape \(2, 7\)"),
     ],
 )
 def test_buffers_that_disagree(change, message):
@@ -147,7 +151,7 @@ def test_no_value_of_an_index_leads_outside_a_buffer():
 def test_every_float16_is_read_exactly():
     values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, 1, 1, -1)
     zeros = np.zeros_like(values)
-    out, *_ = kernels.forward(zeros, zeros, values, scale=1.0, implementation="cpu")
+    out, *_ = by_keyword.forward(zeros, zeros, values, scale=1.0, implementation="cpu")
     np.testing.assert_array_equal(out, values)
 
 

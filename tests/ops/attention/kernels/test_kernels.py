@@ -9,15 +9,20 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from shardwise.ops.attention import kernels
-from shardwise.ops.attention.kernels import cudnn
+from shardwise.ops.attention.kernels import dispatch
+from shardwise.ops.attention.kernels.splash import SplashKernel
 from tests.helpers import assert_close, make_mesh, random
-from tests.ops.attention.kernels import reference
+from tests.ops.attention.kernels import by_keyword, reference
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 # Each case runs once, so nearly all of its time would go on optimising the machine code.
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+class InterpretedSplash(SplashKernel):
+    platform = None  # so that it is never a default
+    interpret = True
 
 
 def with_lse(forward):
@@ -28,11 +33,11 @@ class Kernel:
     def __init__(self, implementation, dtype):
         self.implementation, self.dtype = implementation, dtype
 
-    def operands(self, b=2, t=70, s=100, n=4, k=2, h=24):
+    def operands(self, b=2, t=70, s=100, n=4, k=2, h=24, v=None):
         if self.implementation == "cudnn":
             h = min(128, -(-h // 8) * 8)
-        shapes = {"query": (b, t, n, h), "key": (b, s, k, h), "value": (b, s, k, h)}
-        shapes["dout"] = shapes["query"]
+        shapes = {"query": (b, t, n, h), "key": (b, s, k, h), "value": (b, s, k, v or h)}
+        shapes["dout"] = b, t, n, v or h
         return {
             name: random(*shape, dtype=self.dtype, seed=seed)
             for seed, (name, shape) in enumerate(shapes.items())
@@ -41,13 +46,16 @@ class Kernel:
     def both(self, dout, **arguments):
         """The results of the forward pass and then of the backward pass."""
         arguments["implementation"] = self.implementation
-        out, lse = with_lse(kernels.forward(**arguments))
+        out, lse = with_lse(by_keyword.forward(**arguments))
         delta = (dout * out).sum(3)
-        gradients = kernels.backward(**arguments, lse=lse, delta=delta, dout=dout, with_dbias=True)
+        gradients = by_keyword.backward(
+            **arguments, lse=lse, delta=delta, dout=dout, with_dbias=True
+        )
         return out, lse, *gradients
 
     def run(self, **arguments):
-        static = {name: arguments.pop(name, None) for name in ("scale", "causal", "window")}
+        names = "scale", "causal", "window", "soft_cap"
+        static = {name: arguments.pop(name, None) for name in names}
         return jax.device_get(jit(functools.partial(self.both, **static))(**arguments))
 
     def check(self, **arguments):
@@ -55,10 +63,10 @@ class Kernel:
         self.compare(self.run(**arguments), expected(**arguments))
 
     def compare(self, actual, wanted):
-        blind = wanted[1] == -np.inf
-        np.testing.assert_array_equal(np.asarray(actual[1]) == -np.inf, blind)
-        assert not np.asarray(actual[0])[blind].any()
-        actual, wanted = ((r[0], np.where(blind, 0, r[1]), *r[2:]) for r in (actual, wanted))
+        fully_masked = wanted[1] == -np.inf
+        np.testing.assert_array_equal(np.asarray(actual[1]) == -np.inf, fully_masked)
+        assert not np.asarray(actual[0])[fully_masked].any()
+        actual, wanted = ((r[0], np.where(fully_masked, 0, r[1]), *r[2:]) for r in (actual, wanted))
         assert_close(actual, wanted, TOLERANCES[np.dtype(self.dtype).name])
 
 
@@ -68,11 +76,12 @@ def expected(dout, **arguments):
     return out, lse, *reference.backward(**arguments, lse=lse, delta=delta, dout=dout)
 
 
-@pytest.fixture(params=["xla", "cpu", "cudnn"])
-def kernel(request):
+@pytest.fixture(params=[*dispatch.KERNELS, "splash"])
+def kernel(request, monkeypatch):
+    if request.param == "splash":
+        monkeypatch.setitem(dispatch.KERNELS, "splash", InterpretedSplash)
     if request.param == "cudnn":
-        if not cudnn.usable(np.zeros((1, 1, 1, 8), jnp.bfloat16)):
-            pytest.skip("needs an NVIDIA GPU")
+        request.getfixturevalue("real_cudnn")
         yield Kernel("cudnn", jnp.bfloat16)
     else:
         with jax.default_device(jax.devices("cpu")[0]):
@@ -83,9 +92,41 @@ def lengths(*values):
     return np.array(values, np.int32)
 
 
+def segments(*rows):
+    """Each row is a dict from an id to the length of its run."""
+    return np.stack([np.repeat(list(row), list(row.values())) for row in rows]).astype(np.int32)
+
+
+PACKED = segments({7: 1, -3: 280, 2**31 - 1: 300, 0: 19}, {5: 513, -(2**31): 87})
+SCATTERED = np.random.default_rng(0).integers(5, size=(2, 170), dtype=np.int32)
+
 CASES = {
+    "packed": (
+        {"t": 600, "s": 600, "n": 2, "k": 1, "h": 8},
+        {"query_segments": PACKED, "key_segments": PACKED, "causal": True},
+    ),
+    "scattered ids, some with no key": (
+        {},
+        {"query_segments": SCATTERED[:, :70], "key_segments": SCATTERED[:, 70:] % 4},
+    ),
+    "all but a bias and a mask": (
+        {"t": 530, "s": 600, "n": 2, "k": 1, "h": 8, "v": 3},
+        {
+            "query_segments": PACKED[:, 70:],
+            "key_segments": PACKED,
+            "query_lengths": lengths(700, 400),
+            "key_lengths": lengths(450, 600),
+            "query_offset": 70,
+            "window": (200, 9),
+            "soft_cap": 2.0,
+        },
+    ),
+    "soft cap and narrow values": ({"v": 8}, {"soft_cap": 1.5}),
+    "soft cap far above the scores, and wide values": ({"h": 8, "v": 72}, {"soft_cap": 1e6}),
     "one of everything": ({"b": 1, "t": 1, "s": 1, "n": 1, "k": 1, "h": 1}, {}),
-    "plain": ({"n": 3, "k": 3, "h": 64}, {"scale": -0.1}),
+    "plain": ({"n": 3, "k": 3, "h": 64}, {}),
+    "negative scale": ({"n": 3, "k": 3, "h": 64}, {"scale": -0.1}),
+    "zero scale": ({"t": 100}, {"scale": 0.0, "causal": True}),
     "square and causal": ({"t": 128, "s": 128, "k": 1}, {"causal": True}),
     "many ragged tiles": ({"b": 1, "t": 601, "s": 1031, "n": 1, "k": 1, "h": 5}, {"causal": True}),
     "wide heads": ({"t": 3, "n": 6, "h": 133}, {"scale": 0.05}),
@@ -135,7 +176,10 @@ def test_everything_at_once_with_rows_and_tiles_that_are_wholly_masked(kernel):
     bias = random(1, 4, 300, 600)
     bias[:, 1, 9] = bias[:, 2, :, :250] = -np.inf
     kernel.check(
-        **kernel.operands(t=300, s=600, h=8),
+        **kernel.operands(t=300, s=600, h=8, v=5),
+        query_segments=PACKED[:, 150:450],
+        key_segments=PACKED,
+        soft_cap=2.0,
         bias=bias,
         mask=mask,
         query_lengths=lengths(700, 600),
@@ -163,12 +207,22 @@ def test_nan_reaches_only_the_rows_that_see_it(kernel):
     assert np.isfinite(out[0, :40]).all() and np.isfinite(out[1]).all()
 
 
-@pytest.mark.parametrize("by", ["mask", "key_lengths"])
+HIDING = {
+    "mask": {"mask": np.arange(2048).reshape(1, 1, 1, -1) < 100},
+    "lengths": {"key_lengths": lengths(100)},
+    # The hidden keys lie between two parts of a segment, and their id between two visible ids.
+    "segments": {
+        "query_segments": segments({1: 2, 9: 2}),
+        "key_segments": np.repeat(np.int32([[9, 1, 5, 9]]), [50, 50, 1900, 48], axis=1),
+    },
+}
+
+
+@pytest.mark.parametrize("by", HIDING)
 def test_tiles_that_are_wholly_masked_are_not_computed(kernel, by):
     operands = kernel.operands(b=1, t=4, s=2048, h=4)
-    operands["value"][:, 1024:] = np.nan  # which even a weight of 0 would let through
-    hidden = {"mask": np.arange(2048).reshape(1, 1, 1, -1) < 100, "key_lengths": lengths(100)}
-    results = kernel.run(**operands, **{by: hidden[by]}, scale=0.3)
+    operands["value"][:, 512:1536] = np.nan  # which even a weight of 0 would let through
+    results = kernel.run(**operands, **HIDING[by], scale=0.3)
     assert all(np.isfinite(x).all() for x in results[:5])
 
 
@@ -192,6 +246,12 @@ def test_integer_bias_with_64_bit_mode_on(kernel):
         kernel.check(**kernel.operands(), bias=np.arange(100).reshape(1, 1, 1, -1) % 3)
 
 
+def test_64_bit_ids_that_differ_only_in_their_high_bits(kernel):
+    ids = SCATTERED.astype(np.int64) << 32
+    with jax.enable_x64():
+        kernel.check(**kernel.operands(), query_segments=ids[:, :70], key_segments=ids[:, 70:])
+
+
 @pytest.mark.parametrize("empty", ["b", "t", "s"])
 def test_empty_blocks(kernel, empty):
     operands = kernel.operands(**{empty: 0})
@@ -202,22 +262,31 @@ def test_empty_blocks(kernel, empty):
 
 def test_backward_takes_the_statistics_of_all_the_keys(kernel):
     operands = kernel.operands()
-    known = {"lse": 6 + random(2, 70, 4), "delta": random(2, 70, 4, seed=1), "scale": 0.3}
-    actual = kernels.backward(**operands, **known, implementation=kernel.implementation)
+    inputs = {"lse": 6 + random(2, 70, 4), "delta": random(2, 70, 4, seed=1), "scale": 0.3}
+    actual = by_keyword.backward(**operands, **inputs, implementation=kernel.implementation)
     tolerance = TOLERANCES[np.dtype(kernel.dtype).name]
-    assert_close(actual, reference.backward(**operands, **known), tolerance)
+    assert_close(actual, reference.backward(**operands, **inputs), tolerance)
 
 
 def test_dbias_is_computed_only_if_asked_for(kernel):
-    known = {"lse": random(2, 70, 4), "delta": random(2, 70, 4), "bias": random(1, 1, 70, 100)}
-    backward = functools.partial(kernels.backward, scale=1.0, implementation=kernel.implementation)
-    assert jax.eval_shape(backward, **kernel.operands(), **known)[3] is None
+    inputs = {"lse": random(2, 70, 4), "delta": random(2, 70, 4), "bias": random(1, 1, 70, 100)}
+    backward = functools.partial(
+        by_keyword.backward, scale=1.0, implementation=kernel.implementation
+    )
+    assert jax.eval_shape(backward, **kernel.operands(), **inputs)[3] is None
 
 
-@pytest.mark.parametrize("batched", [("query", "mask"), ("value", "key_offset", "bias")], ids=str)
+@pytest.mark.parametrize(
+    "batched",
+    [("query", "mask"), ("value", "key_offset", "bias"), ("key_segments", "key_offset")],
+    ids=str,
+)
 def test_vmap_over_some_operands(kernel, batched):
     shared = kernel.operands(t=9, s=11) | {"key_offset": np.int32(2)}
-    shared |= {"bias": random(1, 4, 9, 11), "mask": random(2, 1, 9, 11) > -1}
+    if "key_segments" in batched:
+        shared |= {"query_segments": SCATTERED[:, :9] - 2, "key_segments": SCATTERED[:, -11:] - 2}
+    else:
+        shared |= {"bias": random(1, 4, 9, 11), "mask": random(2, 1, 9, 11) > -1}
     stacks = {name: np.stack([shared[name], -1 * shared[name]]) for name in batched}
     stacks = {name: x.astype(shared.pop(name).dtype) for name, x in stacks.items()}
     if "mask" in stacks:
@@ -227,7 +296,7 @@ def test_vmap_over_some_operands(kernel, batched):
     results = jax.device_get(jit(mapped)(stacks))
     for i in range(2):
         wanted = expected(**{name: x[i] for name, x in stacks.items()}, **shared, **options)
-        kernel.compare([x[i] for x in results], tuple(wanted))
+        kernel.compare(jax.tree.map(lambda x, i=i: x[i], results), wanted)
 
 
 def test_the_forward_pass_has_a_derivative(kernel):
@@ -236,7 +305,7 @@ def test_the_forward_pass_has_a_derivative(kernel):
 
     def loss(query):
         others = {**operands, "query": query, "implementation": kernel.implementation}
-        return (kernels.forward(**others, scale=0.3, causal=True, key_offset=2)[0] * dout).sum()
+        return (by_keyword.forward(**others, scale=0.3, causal=True, key_offset=2)[0] * dout).sum()
 
     wanted = expected(dout, **operands, scale=0.3, causal=True, key_offset=2)[2]
     actual = jit(jax.grad(loss))(operands["query"]).astype(np.float32)

@@ -1,98 +1,132 @@
-"""Attention on one device, between one block of queries and one block of keys.
+"""Attention on one device: `forward` and `backward` run a `Kernel` on a block of the sequences.
 
-`forward` and `backward` are the whole interface. Neither communicates, checks its operands or
-holds more than a tile of the scores. Both skip the tiles that are wholly masked, and both work
-under `jax.vmap`. With B batch entries, T queries, S keys, N heads, K key heads and H features:
-
-- `query` is (B, T, N, H); `key` and `value` are (B, S, K, H), of the same floating dtype. Query
-  head n reads key head `n // (N // K)`.
-- `bias` (any real dtype) and `mask` (bool) are this block's part, (B, N, T, S) with any dimension
-  1 instead. They are never broadcast in memory.
-- `query_lengths` and `key_lengths` are int32 of shape (B,), and count from the start of the whole
-  sequences. A query past its length is wholly masked.
-- `query_offset` and `key_offset` are the positions in the whole sequences of the block's first
-  query and first key. They may be traced.
-- `scale`, `causal` and `window` (left, right) are static, and mean what they do in
-  `jax.nn.dot_product_attention`.
-- `implementation` is None (by the platform being compiled for), "xla" (plain JAX), "cpu" (the C++
-  custom call) or "cudnn" (which has not been run on a GPU: see `cudnn.py`).
-
-Every result is float32, or float64 for float64 operands, so that blocks merge accurately.
+Shapes are written with B batch entries, T queries, S keys, N heads, K key heads, H features of a
+query or a key, and V features of a value.
 """
+
+import dataclasses
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from shardwise.ops.attention.kernels import dispatch
-from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients, make_band
+from shardwise.ops.attention.kernels.arrays import sum_dtype
+from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
 
-IMPLEMENTATIONS = dispatch.IMPLEMENTATIONS
+Offsets = tuple[ArrayLike, ArrayLike]  # of a block's first query and key, in the whole sequences
+
+_FAR = 2**30  # further than any two tokens lie apart, and safe to add to a position in int32
 
 
-def forward(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None = None,
-    mask: jax.Array | None = None,
-    query_lengths: jax.Array | None = None,
-    key_lengths: jax.Array | None = None,
-    query_offset: ArrayLike = 0,
-    key_offset: ArrayLike = 0,
-    *,
-    scale: float,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-    implementation: str | None = None,
-) -> Forward:
-    """The output (B, T, N, H), and the softmax's peak and total (B, T, N), over these keys."""
-    band = make_band(
-        query, key, query_lengths, key_lengths, query_offset, key_offset, causal, window
-    )
-    block = Block(query, key, value, bias, mask, band)
-    if not (query.size and key.size):
-        return Forward.blind(query)
-    return dispatch.run("forward", implementation, block, scale=float(scale))
+class Operands(NamedTuple):
+    """Attention's arrays, or a block of them. Query head n reads key head `n // (N // K)`."""
+
+    query: jax.Array  # (B, T, N, H)
+    key: jax.Array  # (B, S, K, H)
+    value: jax.Array  # (B, S, K, V)
+    bias: jax.Array | None = None  # (B, N, T, S), where any may be 1; never broadcast in memory
+    mask: jax.Array | None = None  # boolean, and otherwise like `bias`
+    query_lengths: jax.Array | None = None  # int32 (B,), from the start of the whole sequence
+    key_lengths: jax.Array | None = None
+    query_segments: jax.Array | None = None  # (B, T), both int32 or both int64
+    key_segments: jax.Array | None = None  # (B, S)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static arguments of `dot_product_attention`."""
+
+    scale: float
+    causal: bool = False
+    window: tuple[int, int] | None = None
+    implementation: dispatch.Implementation | None = None
+    soft_cap: float | None = None
+    balance: bool = True
+    return_lse: bool = False
+
+    def __post_init__(self) -> None:
+        if self.implementation not in (names := (None, *dispatch.KERNELS)):
+            raise ValueError(
+                f"implementation must be one of {names}, but got {self.implementation!r}."
+            )
+
+
+def forward(x: Operands, offsets: Offsets, options: Options) -> Attended:
+    """The output (B, T, N, V), and the softmax's peak and total (B, T, N), over these keys."""
+    if not (x.query.size and x.key.size):
+        return Attended.fully_masked(x.query, x.value)
+    kernels = _choose(x, offsets, options)
+    return dispatch.forward(kernels, _block(x, offsets, options))
 
 
 def backward(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None = None,
-    mask: jax.Array | None = None,
-    query_lengths: jax.Array | None = None,
-    key_lengths: jax.Array | None = None,
-    query_offset: ArrayLike = 0,
-    key_offset: ArrayLike = 0,
-    *,
-    lse: jax.Array,
-    delta: jax.Array,
-    dout: jax.Array,
-    scale: float,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-    implementation: str | None = None,
-    with_dbias: bool = False,
+    x: Operands, offsets: Offsets, options: Options, inputs: BackwardInputs, with_dbias: bool
 ) -> Gradients:
-    """This block's terms of the gradients `(dquery, dkey, dvalue, dbias)`, in the operands' shapes.
+    """This block's terms of the gradients. `dbias` is None without `with_dbias` or a bias."""
+    dtype, with_dbias = sum_dtype(x.query), with_dbias and x.bias is not None
+    if not (x.query.size and x.key.size):
+        primals = (x.query, x.key, x.value, x.bias if with_dbias else None)
+        return jax.tree.map(lambda primal: jnp.zeros_like(primal, dtype), primals)
+    kernels = _choose(x, offsets, options, with_dbias)
+    inputs = inputs._replace(lse=inputs.lse.astype(dtype), delta=inputs.delta.astype(dtype))
+    return dispatch.backward(kernels, _block(x, offsets, options), inputs)
 
-    Args:
-        lse: (B, T, N), the log-sum-exp over all the keys, not only these. It may be -inf.
-        delta: (B, T, N), `(dout * out).sum(-1) - dlse`, where `out` is over all the keys too.
-        dout: (B, T, N, H), the cotangent of `out`.
-        with_dbias: whether to compute `dbias`. Otherwise, or with no bias, it is None.
-    """
-    band = make_band(
-        query, key, query_lengths, key_lengths, query_offset, key_offset, causal, window
+
+def make_band(x: Operands, offsets: Offsets, options: Options) -> jax.Array:
+    """`Block.band`, from positions in the whole sequences."""
+    batch, columns = x.query.shape[0], _band_columns(x, offsets, options, jnp)
+    return jnp.stack([jnp.broadcast_to(c, (batch,)).astype(jnp.int32) for c in columns], axis=1)
+
+
+def _block(x: Operands, offsets: Offsets, options: Options) -> Block:
+    segments = x.query_segments, x.key_segments
+    if x.key_segments is not None and x.key_segments.dtype == jnp.int64:
+        segments = jax.vmap(_ranks)(segments)
+    return Block(*x[:5], make_band(x, offsets, options), *segments)
+
+
+def _ranks(segments: Any) -> tuple[jax.Array, jax.Array]:
+    """Ids in int32 that are equal where these are. A cast could make two different ones equal."""
+    ids = jnp.concatenate(segments)
+    ranks = jnp.searchsorted(jnp.sort(ids), ids).astype(jnp.int32)
+    return ranks[: len(segments[0])], ranks[len(segments[0]) :]
+
+
+def _choose(
+    x: Operands, offsets: Offsets, options: Options, with_dbias: bool = False
+) -> tuple[Kernel, ...]:
+    has_lengths = x.query_lengths is not None or x.key_lengths is not None
+    is_static = not has_lengths and all(isinstance(offset, int) for offset in offsets)
+    band = tuple(np.array(_band_columns(x, offsets, options, np)).tolist()) if is_static else None
+    return dispatch.choose(
+        options.implementation,
+        x.query,
+        scale=options.scale,
+        soft_cap=options.soft_cap,
+        with_dbias=with_dbias,
+        with_dlse=options.return_lse,
+        static_band=band,
     )
-    block = Block(query, key, value, bias, mask, band)
-    with_dbias = with_dbias and bias is not None
-    if not (query.size and key.size):
-        operands = (query, key, value, bias if with_dbias else None)
-        return jax.tree.map(lambda x: jnp.zeros_like(x, block.sum_dtype), operands)
-    known = Backward(lse.astype(block.sum_dtype), delta.astype(block.sum_dtype), dout)
-    return dispatch.run(
-        "backward", implementation, block, known, scale=float(scale), with_dbias=with_dbias
+
+
+def _band_columns(
+    x: Operands, offsets: Offsets, options: Options, xp: ModuleType
+) -> tuple[ArrayLike, ...]:
+    """`xp` is `jax.numpy`, or NumPy to get numbers while tracing."""
+    queries, keys = x.query.shape[1], x.key.shape[1]
+
+    def inside(lengths: jax.Array | None, offset: ArrayLike, size: int) -> ArrayLike:
+        return size if lengths is None else xp.clip(xp.maximum(lengths, 0) - offset, 0, size)
+
+    left, right = (max(-_FAR, min(int(side), _FAR)) for side in options.window or (_FAR, _FAR))
+    shift = xp.subtract(*offsets).astype(xp.int32)
+    return (
+        inside(x.query_lengths, offsets[0], queries),
+        inside(x.key_lengths, offsets[1], keys),
+        xp.clip(shift - left, -queries, keys),
+        xp.clip(shift + (min(right, 0) if options.causal else right), -queries, keys),
     )

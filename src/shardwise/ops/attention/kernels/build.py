@@ -23,7 +23,9 @@ SOURCES = Path(__file__).parent / "cpp"
 
 # No -ffast-math: the kernels rely on infinities. NEON needs no flag, as every aarch64 has it.
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
-_FLAGS += ["-fPIC", "-pthread"] + ["-march=native"] * (platform.machine() in ("x86_64", "amd64"))
+_FLAGS += ["-fPIC", "-pthread"]
+if platform.machine().lower() in ("x86_64", "amd64"):  # the BSDs say amd64, and Windows AMD64
+    _FLAGS.append("-march=native")
 
 
 class BuildError(RuntimeError):
@@ -98,7 +100,7 @@ def _compile_and_load(command: list[str], sources: Path, key: str) -> ctypes.CDL
 
 
 def _store(key: str, library: bytes) -> None:
-    """Renames a whole file into place. There is no lock, so a killed process blocks nobody."""
+    """Writes to the cache by an atomic rename, with no lock for a killed process to leave held."""
     _cache().mkdir(mode=0o700, parents=True, exist_ok=True)
     partial = _cache() / f"{uuid.uuid4().hex}.partial"
     try:

@@ -10,20 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise.ops.attention.kernels import build
-from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients, vary_alike
-from shardwise.partitioning.routes import is_exporting
+from shardwise.ops.attention.kernels.arrays import match_varying_axes
+from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.partitioning.tracing.context import exporting
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 _TARGETS = ("attention_forward", "attention_backward", "paged_attention")
-_ABSENT = (0,)  # the shape that stands for no bias, mask or dbias
+_ABSENT = (0,)  # the shape that stands for no bias, mask, segment ids or dbias
 _CURE = "Install g++ or clang++, or name a C++17 compiler in the environment variable CXX."
 _first_use = threading.Lock()
 
 
 @functools.cache
 def _register() -> str | None:
-    """Builds and registers the handlers, once. Returns the reason if it cannot."""
+    """Builds and registers the handlers, once. Returns None, or the reason that it failed."""
     try:
         library = build.load()
     except build.BuildError as error:
@@ -49,50 +50,61 @@ def _warn_once(failure: str) -> None:
     )
 
 
-def usable(query: jax.Array) -> bool:
-    """Whether this kernel can serve `query`. Warns once if only the library is missing."""
-    if query.dtype not in DTYPES or is_exporting():
-        return False
-    failure = _failure()
-    if failure and jax.default_backend() == "cpu":
-        _warn_once(failure)
-    return not failure
-
-
-def require(query: jax.Array) -> None:
-    if query.dtype not in DTYPES:
-        raise ValueError(
-            f'implementation="cpu" takes float32, bfloat16 or float16, not {query.dtype}. '
-            "Leave implementation out to get a kernel that takes it."
-        )
-    if failure := _failure():
-        raise RuntimeError(f'implementation="cpu" cannot be built: {failure}. {_CURE}')
-
-
 def call(
-    target: str, operands: Sequence[jax.Array], shapes: Sequence[tuple[int, ...]], scale: float
+    target: str,
+    operands: Sequence[jax.Array],
+    shapes: Sequence[tuple[int, ...]],
+    scale: float,
+    soft_cap: float | None,
 ) -> list[jax.Array]:
     """Calls a handler that gives float32 results of these shapes."""
     types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     # "sequential", since the other methods would copy whichever operands are not batched.
     handler = jax.ffi.ffi_call(f"shardwise_{target}", types, vmap_method="sequential")
-    return vary_alike((list(handler(*operands, scale=np.float32(scale))), operands))[0]
+    results = handler(*operands, scale=np.float32(scale), soft_cap=np.float32(soft_cap or 0))
+    return match_varying_axes((list(results), operands))[0]
 
 
 def _operands(block: Block) -> list[jax.Array]:
     if block.bias is not None and block.bias.dtype not in DTYPES:
         block = block._replace(bias=block.bias.astype(jnp.float32))
-    return vary_alike([jnp.zeros(_ABSENT, jnp.float32) if x is None else x for x in block])
+    return match_varying_axes([jnp.zeros(_ABSENT, jnp.float32) if x is None else x for x in block])
 
 
-def forward(block: Block, scale: float) -> Forward:
-    shape = block.query.shape
-    shapes = [shape, shape[:3], shape[:3]]
-    return Forward(*call("attention_forward", _operands(block), shapes, scale))
+class CpuKernel(Kernel):
+    """`implementation="cpu"`: compiled on first use, for float32 and 16-bit floats."""
 
+    platform = "cpu"
 
-def backward(block: Block, known: Backward, scale: float, with_dbias: bool) -> Gradients:
-    shapes = [block.query.shape, block.key.shape, block.value.shape]
-    shapes.append(block.bias.shape if with_dbias and block.bias is not None else _ABSENT)
-    dq, dk, dv, dbias = call("attention_backward", [*_operands(block), *known], shapes, scale)
-    return dq, dk, dv, dbias if with_dbias else None
+    @staticmethod
+    def usable(query: jax.Array) -> bool:
+        """Warns once if the only obstacle is that the C++ library cannot be built."""
+        if query.dtype not in DTYPES or exporting.get():
+            return False
+        failure = _failure()
+        if failure and jax.default_backend() == "cpu":
+            _warn_once(failure)
+        return not failure
+
+    @staticmethod
+    def require(query: jax.Array) -> None:
+        if query.dtype not in DTYPES:
+            raise ValueError(
+                f'implementation="cpu" takes float32, bfloat16 or float16, not {query.dtype}. '
+                "Leave implementation out to get a kernel that takes it."
+            )
+        if failure := _failure():
+            raise RuntimeError(f'implementation="cpu" cannot be built: {failure}. {_CURE}')
+
+    def forward(self, block: Block) -> Attended:
+        shapes = [block.out_shape, block.query.shape[:3], block.query.shape[:3]]
+        return Attended(
+            *call("attention_forward", _operands(block), shapes, self.scale, self.soft_cap)
+        )
+
+    def backward(self, block: Block, inputs: BackwardInputs) -> Gradients:
+        shapes = [block.query.shape, block.key.shape, block.value.shape]
+        shapes.append(block.bias.shape if self.with_dbias and block.bias is not None else _ABSENT)
+        operands = [*_operands(block), inputs.lse, inputs.delta, inputs.dout]
+        dq, dk, dv, dbias = call("attention_backward", operands, shapes, self.scale, self.soft_cap)
+        return dq, dk, dv, dbias if self.with_dbias else None

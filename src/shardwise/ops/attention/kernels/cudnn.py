@@ -3,29 +3,39 @@
 It has not been run on a GPU. Its tests lower it for CUDA, and run it with a stand-in for cuDNN;
 the suite that all the kernels share runs the real thing wherever there is a GPU.
 
-So cuDNN is given only the plain cases: a block of even lengths, with no bias or mask, that is
-wholly visible or is square and causal. That is known only at run time, since the offsets of a
-ring's blocks are traced. The portable kernel takes every other block.
+So cuDNN is given only the plain cases: a block that `_is_plain`, and is wholly visible or is square
+and causal. The portable kernel takes every other block, also when the caller has named cuDNN, since
+a block's lengths depend on the mesh.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 from shardwise import _compat
-from shardwise.ops.attention.kernels import portable
-from shardwise.ops.attention.kernels.block import Backward, Block, Forward, Gradients, vary_alike
-from shardwise.partitioning.routes import is_exporting
+from shardwise.ops.attention.kernels.arrays import Arrays, Tree, match_varying_axes
+from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.ops.attention.kernels.portable import PortableKernel
+from shardwise.partitioning.tracing.context import exporting
 
 
-def _has_gpu() -> bool:
-    return _compat.has_cudnn() and all(
-        float(device.compute_capability) >= 8 for device in jax.local_devices(backend="cuda")
-    )
+def _capabilities() -> list[float]:
+    """The compute capability of each GPU that cuDNN can be called on."""
+    devices = jax.local_devices(backend="cuda") if _compat.has_cudnn() else []
+    return [float(device.compute_capability) for device in devices]
+
+
+def _may_give_nan(block: Block) -> bool:
+    """Whether cuDNN's backward pass may leave the padding of its last tile of keys unmasked.
+
+    The queries' gradient is then NaN where the log-sum-exp is below -88.7. cuDNN 9.26 is said to
+    mend it (NVIDIA/cudnn-frontend#628), but we have not seen that, so every version is kept away.
+    """
+    return block.key.shape[1] % 128 == 64 and 9.0 in _capabilities()
 
 
 def _obstacle(query: jax.Array) -> str | None:
@@ -33,68 +43,122 @@ def _obstacle(query: jax.Array) -> str | None:
         return f"takes bfloat16 or float16, not {query.dtype}"
     if query.shape[3] % 8 or query.shape[3] > 128:
         return f"takes a head size that is a multiple of 8 up to 128, not {query.shape[3]}"
-    if not _has_gpu():
+    if min(_capabilities(), default=0) < 8:
         return "needs JAX's CUDA plugin and a GPU of compute capability 8.0 or later"
     return None
 
 
-def usable(query: jax.Array) -> bool:
-    return _obstacle(query) is None and not is_exporting()
+def _is_plain(kernel: Kernel, block: Block) -> bool:
+    extras = block.bias, block.mask, block.query_segments, kernel.soft_cap
+    return (
+        all(extra is None for extra in extras)
+        and block.query.shape[1] % 2 == block.key.shape[1] % 2 == 0
+        and block.value.shape == block.key.shape
+        and kernel.scale > 0
+    )
 
 
-def require(query: jax.Array) -> None:
-    if obstacle := _obstacle(query):
-        raise ValueError(
-            f'implementation="cudnn" {obstacle}. Leave implementation out to get one that fits.'
-        )
+def _branch_index(band: Sequence[Any], t: int, s: int) -> Any:
+    """0 for the portable kernel, 1 for cuDNN with no mask, and 2 for cuDNN's causal mask."""
+    queries, keys, lowest, highest = band  # integers, or arrays with an entry for each sequence
+    open_below = (queries == t) & (keys == s) & (lowest <= 1 - t)
+    return open_below * ((highest >= s - 1) + 2 * ((highest == 0) & (t == s)))
 
 
-def _choose(fused: Callable[..., Any], plain: Callable[..., Any], *operands: Any) -> Any:
-    """`fused(causal, *operands)` if cuDNN takes the block, and otherwise `plain(*operands)`."""
-    block = operands[0]
+def _choose(
+    kernel: Kernel,
+    fused: Callable[..., Tree],
+    plain: Callable[..., Tree],
+    block: Block,
+    *more: BackwardInputs,
+) -> Tree:
+    """`fused(causal, block, *more)` if cuDNN takes the block, or else `plain(block, *more)`."""
     t, s = block.query.shape[1], block.key.shape[1]
-    if block.bias is not None or block.mask is not None or t % 2 or s % 2:
-        return plain(*operands)
+    if not _is_plain(kernel, block):
+        return plain(block, *more)
 
-    def branch(causal: bool) -> Callable[..., Any]:
-        return lambda *operands: vary_alike((fused(causal, *operands), operands))[0]
+    def branch(causal: bool) -> Callable[..., Tree]:
+        return lambda *operands: match_varying_axes((fused(causal, *operands), operands))[0]
+
+    branches = [plain, branch(False), branch(t == s)]
+
+    # XLA would keep a switch on a constant, and copy its results in and out of float32.
+    if kernel.static_band is not None:
+        return branches[_branch_index(kernel.static_band, t, s)](block, *more)
 
     @sequential_vmap  # a batched switch would run every branch
-    def run(*operands: Any) -> Any:
-        queries, keys, lowest, highest = operands[0].band.T
-        open_below = jnp.all((queries == t) & (keys == s) & (lowest <= 1 - t))
-        whole = open_below & jnp.all(highest >= s - 1)
-        causal = open_below & jnp.all(highest == 0) & (t == s)
-        branches = [plain, branch(False), branch(t == s)]
-        return lax.switch(jnp.where(whole, 1, 2 * causal), branches, *operands)
+    def run(block: Block, *more: BackwardInputs) -> Tree:
+        indices = _branch_index(list(block.band.T), t, s)
+        index = jnp.where(jnp.all(indices == indices[0]), indices[0], 0)
+        return lax.switch(index, branches, block, *more)
 
-    return run(*operands)
+    return run(block, *more)
 
 
-def forward(block: Block, scale: float) -> Forward:
-    def fused(causal: bool, block: Block) -> Forward:
-        out, lse = _compat.cudnn_attention(*block[:3], scale=scale, causal=causal)
-        return Forward(out.astype(jnp.float32), lse.mT, jnp.ones_like(lse.mT))
+def _call(*arrays: jax.Array, scale: float, causal: bool) -> Arrays:
+    """Either of cuDNN's passes. Under `vmap` it is still one call, with a larger batch."""
 
-    return _choose(fused, lambda block: portable.forward(block, scale), block)
+    @custom_vmap
+    def call(*arrays: jax.Array) -> Arrays:
+        return tuple(_compat.cudnn_attention(*arrays, scale=scale, causal=causal))
+
+    @call.def_vmap
+    def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[Arrays, Any]:
+        pairs = zip(arrays, batched, strict=True)
+        stacks = [x if is_batched else lax.broadcast(x, [size]) for x, is_batched in pairs]
+        results = call(*(lax.collapse(x, 0, 2) for x in stacks))
+        leading = stacks[0].shape[:2]
+        return tuple(x.reshape(*leading, *x.shape[1:]) for x in results), (True,) * len(results)
+
+    return call(*arrays)
 
 
-def backward(block: Block, known: Backward, scale: float, with_dbias: bool) -> Gradients:
-    def fused(causal: bool, block: Block, known: Backward) -> Gradients:
-        # cuDNN asks for the output only to compute delta = (dout * out).sum(-1), so it is handed
-        # the multiple of dout that gives our delta. Dividing by the peak keeps squares in range.
-        dout = known.dout.astype(jnp.float32)
-        peak = jnp.abs(dout).max(3, keepdims=True)
-        unit = dout / jnp.where(peak == 0, 1, peak)
-        norm = (dout * unit).sum(3, keepdims=True)
-        out = unit * (known.delta[..., None] / jnp.where(norm == 0, 1, norm))
-        dtype = block.query.dtype
-        residuals = (known.lse.mT, out.astype(dtype), known.dout.astype(dtype))
-        gradients = _compat.cudnn_attention(*block[:3], *residuals, scale=scale, causal=causal)
-        dq, dk, dv = (x.astype(jnp.float32) for x in gradients)
-        return dq, dk, dv, None
+def _output_for(delta: jax.Array, dout: jax.Array) -> jax.Array:
+    """The multiple of `dout` for which `(dout * out).sum(-1)` is `delta`.
 
-    def plain(block: Block, known: Backward) -> Gradients:
-        return portable.backward(block, known, scale, with_dbias)
+    cuDNN uses the output for that sum only, and the ring does not pass the real one around.
+    """
+    dout = dout.astype(jnp.float32)
+    peak = jnp.abs(dout).max(3, keepdims=True)  # dividing by it keeps the squares in range
+    unit = dout / jnp.where(peak == 0, 1, peak)
+    norm = (dout * unit).sum(3, keepdims=True)
+    return unit * (delta[..., None] / jnp.where(norm == 0, 1, norm))
 
-    return _choose(fused, plain, block, known)
+
+class CudnnKernel(Kernel):
+    """`implementation="cudnn"`: for 16-bit floats, and head sizes up to 128."""
+
+    platform = "cuda"
+
+    @staticmethod
+    def usable(query: jax.Array) -> bool:
+        return _obstacle(query) is None and not exporting.get()
+
+    @staticmethod
+    def require(query: jax.Array) -> None:
+        if obstacle := _obstacle(query):
+            raise ValueError(
+                f'implementation="cudnn" {obstacle}. Leave implementation out to get one that fits.'
+            )
+
+    def forward(self, block: Block) -> Attended:
+        def fused(causal: bool, block: Block) -> Attended:
+            out, lse = _call(*block[:3], scale=self.scale, causal=causal)
+            return Attended(out.astype(jnp.float32), lse.mT, jnp.ones_like(lse.mT))
+
+        return _choose(self, fused, PortableKernel(**vars(self)).forward, block)
+
+    def backward(self, block: Block, inputs: BackwardInputs) -> Gradients:
+        def fused(causal: bool, block: Block, inputs: BackwardInputs) -> Gradients:
+            out, dout = inputs.uncorrected or (_output_for(inputs.delta, inputs.dout), inputs.dout)
+            dtype = block.query.dtype
+            arrays = (*block[:3], inputs.lse.mT, out.astype(dtype), dout.astype(dtype))
+            gradients = _call(*arrays, scale=self.scale, causal=causal)
+            dq, dk, dv = (x.astype(jnp.float32) for x in gradients)
+            return dq, dk, dv, None
+
+        plain = PortableKernel(**vars(self)).backward
+        # No output gives `delta` its term `dlse` in a row where `dout` is zero.
+        if self.with_dlse or _may_give_nan(block):
+            return plain(block, inputs)
+        return _choose(self, fused, plain, block, inputs)

@@ -1,20 +1,21 @@
 """The local kernels of paged attention: a custom call on CPU, and plain JAX elsewhere."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from shardwise.ops.attention.kernels import cpu
-from shardwise.ops.attention.kernels.block import Forward
+from shardwise.ops.attention.kernels.arrays import Arrays, capped, or_zero, sum_dtype
+from shardwise.ops.attention.kernels.base import Attended
 from shardwise.ops.attention.kernels.dispatch import by_platform
-from shardwise.ops.attention.kernels.portable import KEY_TILE, or_zero
+from shardwise.ops.attention.kernels.portable import KEY_TILE
 from shardwise.ops.promotion import standard_promotion
 
 
-class Step(NamedTuple):
+class PagedBlock(NamedTuple):
     """One device's part of a decode step. A page that is not in this cache is skipped."""
 
     q: jax.Array  # (batch, heads, dim)
@@ -22,56 +23,56 @@ class Step(NamedTuple):
     v_pages: jax.Array
     lengths: jax.Array  # (batch,)
     page_indices: jax.Array  # (batch, pages_per_sequence)
-    head_indices: jax.Array  # the cache's head for each of so many equal runs of query heads
+    head_indices: jax.Array  # (runs,): the key head for each equal run of consecutive query heads
 
 
-def attend(step: Step, scale: float) -> Forward:
-    if not all(x.size for x in step):
-        return Forward.blind(step.q)
-    plain = functools.partial(portable, scale=scale)
-    special = {"cpu": functools.partial(custom_call, scale=scale)} if cpu.usable(step.q) else {}
-    return by_platform((step,), plain, plain, **special)
+def attend(block: PagedBlock, scale: float, soft_cap: float | None) -> Attended:
+    if not all(x.size for x in block):
+        return Attended.fully_masked(block.q, block.v_pages)
+
+    def on_cpu(block: PagedBlock) -> Attended:
+        shapes = [block.q.shape, block.q.shape[:2], block.q.shape[:2]]
+        return Attended(*cpu.call("paged_attention", block, shapes, scale, soft_cap))
+
+    plain = functools.partial(portable, scale=scale, soft_cap=soft_cap)
+    special = {"cpu": on_cpu} if cpu.CpuKernel.usable(block.q) else {}
+    return by_platform((block,), plain, plain, special)
 
 
-def custom_call(step: Step, scale: float) -> Forward:
-    shape = step.q.shape
-    return Forward(*cpu.call("paged_attention", step, [shape, shape[:2], shape[:2]], scale))
-
-
-@functools.partial(jax.jit, static_argnames="scale")
+@functools.partial(jax.jit, static_argnames=("scale", "soft_cap"))
 @standard_promotion()
-def portable(step: Step, scale: float) -> Forward:
-    """Reads a few pages of every sequence at a time."""
-    batch, heads, dim = step.q.shape
-    _, pages, page_size, _ = step.k_pages.shape
-    width = step.page_indices.shape[1]
+def portable(block: PagedBlock, scale: float, soft_cap: float | None = None) -> Attended:
+    """The kernel in plain JAX: an online softmax over a few pages of every sequence at a time."""
+    batch, heads, dim = block.q.shape
+    _, pages, page_size, _ = block.k_pages.shape
+    width = block.page_indices.shape[1]
     tile = min(width, max(1, KEY_TILE // page_size))
-    table = jnp.pad(step.page_indices, [(0, 0), (0, -width % tile)], constant_values=-1)
-    q = step.q.reshape(batch, len(step.head_indices), -1, dim)
-    dtype = jnp.promote_types(q.dtype, jnp.float32)
+    table = jnp.pad(block.page_indices, [(0, 0), (0, -width % tile)], constant_values=-1)
+    q = block.q.reshape(batch, len(block.head_indices), -1, dim)
+    dtype = sum_dtype(q)
 
-    def absorb(first: jax.Array, state: Any) -> Any:
+    def absorb(first: jax.Array, state: Arrays) -> Arrays:
         indices = lax.dynamic_slice_in_dim(table, first, tile, axis=1)
         here = jnp.repeat((indices >= 0) & (indices < pages), page_size, axis=1)
         tokens = first * page_size + jnp.arange(tile * page_size)
-        seen = (here & (tokens < step.lengths[:, None]))[:, None]
+        seen = (here & (tokens < block.lengths[:, None]))[:, None]
 
         def read(cache: jax.Array) -> jax.Array:
-            held = cache.at[step.head_indices[:, None], indices[:, None]].get(mode="clip")
+            held = cache.at[block.head_indices[:, None], indices[:, None]].get(mode="clip")
             # An unused slot may hold NaN, which a weight of 0 would let through.
             return jnp.where(seen[..., None], lax.collapse(held, 2, 4), 0)
 
         out, peak, total = state
-        scores = jnp.einsum("bkgd,bksd->bkgs", q, read(step.k_pages), preferred_element_type=dtype)
-        scores = jnp.where(seen[:, :, None], scale * scores, -jnp.inf)
+        scores = jnp.einsum("bkgd,bksd->bkgs", q, read(block.k_pages), preferred_element_type=dtype)
+        scores = jnp.where(seen[:, :, None], capped(scale * scores, soft_cap), -jnp.inf)
         new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(3, keepdims=True)))
         weights, decay = jnp.exp(scores - or_zero(new_peak)), jnp.exp(peak - or_zero(new_peak))
-        values = read(step.v_pages)
+        values = read(block.v_pages)
         part = jnp.matmul(weights.astype(values.dtype), values, preferred_element_type=dtype)
         return decay * out + part, new_peak, decay * total + weights.sum(3, keepdims=True)
 
-    def visit(index: jax.Array, state: Any) -> Any:
-        needed = jnp.any(index * tile * page_size < step.lengths)
+    def visit(index: jax.Array, state: Arrays) -> Arrays:
+        needed = jnp.any(index * tile * page_size < block.lengths)
         return lax.cond(needed, absorb, lambda _, state: state, index * tile, state)
 
     zeros = jnp.zeros_like(q, dtype)
@@ -79,4 +80,4 @@ def portable(step: Step, scale: float) -> Forward:
     out, peak, total = lax.fori_loop(0, table.shape[1] // tile, visit, state)
     total = jnp.where(total == 0, 1, total)
     peak, rows = peak.reshape(batch, heads), total.reshape(batch, heads)
-    return Forward((out / total).reshape(batch, heads, dim), peak, rows)
+    return Attended((out / total).reshape(batch, heads, dim), peak, rows)

@@ -1,66 +1,70 @@
-"""Chooses a local kernel."""
+"""Chooses a local kernel: the one that the caller names, or else one for each platform."""
 
 import functools
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 from jax import lax
 
-from shardwise.ops.attention.kernels import cpu, cudnn, portable
-from shardwise.ops.attention.kernels.block import Block, vary_alike
+from shardwise.ops.attention.kernels.arrays import Tree, match_varying_axes
+from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.ops.attention.kernels.cpu import CpuKernel
+from shardwise.ops.attention.kernels.cudnn import CudnnKernel
+from shardwise.ops.attention.kernels.portable import PortableKernel
+from shardwise.ops.attention.kernels.splash import SplashKernel
 
-_NAMED = {"cpu": cpu, "cudnn": cudnn}
-_FOR_PLATFORM = {"cpu": cpu, "cuda": cudnn}
-IMPLEMENTATIONS = (None, "xla", *_NAMED)
-
-
-def run(name: str, implementation: str | None, block: Block, *more: Any, **static: Any) -> Any:
-    """Calls the function `name` of the kernel that `implementation` asks for."""
-    if implementation not in IMPLEMENTATIONS:
-        raise ValueError(f"implementation must be one of {IMPLEMENTATIONS}, not {implementation!r}")
-    default: ModuleType = portable
-    special = {}
-    if implementation is None:
-        special = {p: kernel for p, kernel in _FOR_PLATFORM.items() if kernel.usable(block.query)}
-    elif implementation != "xla":
-        default = _NAMED[implementation]
-        default.require(block.query)
-    return _run(name, default, tuple(special.items()), tuple(static.items()), block, *more)
+Implementation = Literal["xla", "cpu", "cudnn"]
+KERNELS: dict[Implementation, type[Kernel]] = {
+    "xla": PortableKernel,
+    "cpu": CpuKernel,
+    "cudnn": CudnnKernel,
+}
 
 
-# Under jit the platform is that of the operands. An eager call would take JAX's default one.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def choose(name: Implementation | None, query: jax.Array, **options: Any) -> tuple[Kernel, ...]:
+    """The default kernel, followed by those that replace it on their own platforms."""
+    if name is not None:
+        KERNELS[name].require(query)
+        return (KERNELS[name](**options),)
+    kinds: list[type[Kernel]] = [SplashKernel, *KERNELS.values()]
+    special = [kind for kind in kinds if kind.platform and kind.usable(query)]
+    return PortableKernel(**options), *(kind(**options) for kind in special)
+
+
+# Jitted so that the platform is that of the operands. An eager call would take JAX's default one.
+@functools.partial(jax.jit, static_argnums=0)
+def forward(kernels: tuple[Kernel, ...], block: Block) -> Attended:
+    return _run(kernels, lambda kernel: kernel.forward, block)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def backward(kernels: tuple[Kernel, ...], block: Block, inputs: BackwardInputs) -> Gradients:
+    return _run(kernels, lambda kernel: kernel.backward, block, inputs)
+
+
 def _run(
-    name: str,
-    default: ModuleType,
-    special: tuple[tuple[str, ModuleType], ...],
-    static: tuple[tuple[str, Any], ...],
-    *operands: Any,
-) -> Any:
-    def of(kernel: ModuleType) -> Callable[..., Any]:
-        return functools.partial(getattr(kernel, name), **dict(static))
-
-    return by_platform(
-        operands, of(portable), of(default), **{p: of(kernel) for p, kernel in special}
-    )
+    kernels: tuple[Kernel, ...], method: Callable[[Kernel], Callable[..., Tree]], *operands: object
+) -> Tree:
+    default, *others = kernels
+    special = {kernel.platform: method(kernel) for kernel in others if kernel.platform}
+    return by_platform(operands, method(PortableKernel(**vars(default))), method(default), special)
 
 
 def by_platform(
-    operands: tuple[Any, ...],
-    plain: Callable[..., Any],
-    default: Callable[..., Any],
-    **special: Callable[..., Any],
-) -> Any:
-    """Calls the function for the platform being compiled for, with the derivatives of `plain`."""
+    operands: tuple[object, ...],
+    plain: Callable[..., Tree],
+    default: Callable[..., Tree],
+    special: Mapping[str, Callable[..., Tree]],
+) -> Tree:
+    """Calls `special[platform]`, or else `default`. Derivatives are always those of `plain`."""
 
     @jax.custom_jvp
-    def chosen(*operands: Any) -> Any:
+    def chosen(*operands: object) -> Tree:
         if not special:
             return default(*operands)
         return lax.platform_dependent(*operands, default=default, **special)
 
     # A custom call has no derivative, and a gradient of a gradient asks for one.
     chosen.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return chosen(*vary_alike(operands))
+    return chosen(*match_varying_axes(operands))

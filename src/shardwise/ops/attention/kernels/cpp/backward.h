@@ -22,14 +22,14 @@ struct BackwardTile {
   BackwardTile(const Head& head, const Gradients& g, Range rows)
       : rows(rows),
         query(rows.Size(), head.a.features),
-        dout(rows.Size(), head.a.features),
+        dout(rows.Size(), head.a.value_features),
         query_t(head.a.features, rows.Size()),
-        dout_t(head.a.features, rows.Size()),
-        dquery_t(head.a.features, rows.Size()),
-        lse(1, rows.Size()),
-        delta(1, rows.Size()) {
-    head.ReadRows(head.a.query, rows, head.a.scale, query, query_t);
-    head.ReadRows(g.dout, rows, 1, dout, dout_t);
+        dout_t(head.a.value_features, rows.Size()),
+        dquery_t(head.a.features, rows.Size(), 0),
+        lse(1, rows.Size(), 0),
+        delta(1, rows.Size(), 0) {
+    head.ReadRows(head.a.query, head.a.features, rows, head.a.scale, query, query_t);
+    head.ReadRows(g.dout, head.a.value_features, rows, 1, dout, dout_t);
     for (Index i = 0; i < rows.Size(); ++i) {
       lse.Floats(0)[i] = g.lse[head.RowOffset(rows.begin + i)];
       delta.Floats(0)[i] = g.delta[head.RowOffset(rows.begin + i)];
@@ -38,18 +38,42 @@ struct BackwardTile {
 
   // Turns scores into weights, and the weights' cotangent into the scores'.
   void ThroughSoftmax(Vectors scores, Vectors cotangent, Index keys) const {
-    for (Index v = 0; v < lse.width; ++v) {
-      const Vec shift = OrZero(lse[0][v]), mean = delta[0][v];
-      for (Index j = 0; j < keys; ++j) {
-        const Vec weight = scores[j][v] = Exp(scores[j][v] - shift);
-        cotangent[j][v] = weight * (cotangent[j][v] - mean);
-      }
+    Index v = 0;
+    for (; v + 4 <= lse.width; v += 4) ThroughSoftmax<4>(scores, cotangent, keys, v);
+    for (; v < lse.width; ++v) ThroughSoftmax<1>(scores, cotangent, keys, v);
+  }
+
+ private:
+  template <int N>
+  void ThroughSoftmax(Vectors scores, Vectors cotangent, Index keys, Index first) const {
+    Vec shift[N], weights[N];
+    Unrolled<N>([&](int v) { shift[v] = OrZero(lse[0][first + v]); });
+    for (Index j = 0; j < keys; ++j) {
+      Unrolled<N>([&](int v) { weights[v] = scores[j][first + v] - shift[v]; });
+      Exp(weights);
+      Unrolled<N>([&](int v) {
+        scores[j][first + v] = weights[v];
+        cotangent[j][first + v] = weights[v] * (cotangent[j][first + v] - delta[0][first + v]);
+      });
     }
   }
 };
 
 inline void AddTo(float* total, const float* part, Index count, float factor = 1) {
   for (Index i = 0; i < count; ++i) total[i] += factor * part[i];
+}
+
+inline void AddToBias(const Head& head, float* dbias, Range rows, Range keys, Vectors dscores,
+                      Vectors staged) {
+  Transpose(dscores, keys.Size(), rows.Size(), staged);
+  for (Index i = 0; i < rows.Size(); ++i) {
+    float* total = dbias + head.ScoreOffset(head.a.bias_steps, rows.begin + i, keys.begin);
+    if (head.a.bias_steps.key) {
+      AddTo(total, staged.Floats(i), keys.Size());
+    } else {
+      *total += std::accumulate(staged.Floats(i), staged.Floats(i) + keys.Size(), 0.0f);
+    }
+  }
 }
 
 // Adds the terms of `rows` with every tile of keys whose number is `part` modulo `parts`.
@@ -59,9 +83,10 @@ inline void BackwardRows(const Head& head, const Gradients& g, Range rows, Index
   const Range seen = head.KeysSeenBy(rows);
   if (seen.Size() <= 0) return;
 
-  Scratch key(a.TileKeys(), a.features), value(a.TileKeys(), a.features);
-  Scratch dkey(a.TileKeys(), a.features), dvalue(a.TileKeys(), a.features);
+  Scratch key(a.TileKeys(), a.features), value(a.TileKeys(), a.value_features);
+  Scratch dkey(a.TileKeys(), a.features), dvalue(a.TileKeys(), a.value_features);
   Scratch dscores(a.TileKeys(), a.TileRows()), dbias(g.dbias ? a.TileRows() : 0, a.TileKeys());
+  Scratch slopes(a.soft_cap ? a.TileKeys() : 0, a.TileRows());
   Scores scores(head);
   std::vector<BackwardTile> tiles;
   for (Index row = rows.begin; row < rows.end; row += kQueryTile) {
@@ -71,36 +96,32 @@ inline void BackwardRows(const Head& head, const Gradients& g, Range rows, Index
   for (Index t = seen.begin / kKeyTile; t * kKeyTile < seen.end; ++t) {
     if (t % parts != part) continue;
     const Range held = seen.Within({t * kKeyTile, (t + 1) * kKeyTile});
-    head.ReadKeys(a.key, held, key);
-    head.ReadKeys(a.value, held, value);
+    head.ReadKeys(a.key, a.features, held, key);
+    head.ReadKeys(a.value, a.value_features, held, value);
     dkey.Fill(0);
     dvalue.Fill(0);
     for (const BackwardTile& tile : tiles) {
       const Range keys = head.KeysSeenBy(tile.rows).Within(held);
       const Index skipped = std::min(keys.begin, held.end) - held.begin;
-      if (!scores.Compute(tile.rows, keys, tile.query_t, key.From(skipped))) continue;
+      if (!scores.Compute(tile.rows, keys, tile.query_t, key.From(skipped), nullptr, slopes))
+        continue;
       const Index n = keys.Size(), m = tile.rows.Size(), width = tile.query_t.width;
       Multiply(Write::kSet, dscores, value.From(skipped).AsScalars(), tile.dout_t, n, width,
-               a.features);
+               a.value_features);
       tile.ThroughSoftmax(scores, dscores, n);
+      if (g.dbias) AddToBias(head, g.dbias, tile.rows, keys, dscores, dbias);
+      for (Index j = 0; a.soft_cap && j < n; ++j) {
+        for (Index v = 0; v < width; ++v) dscores[j][v] *= slopes[j][v];
+      }
       Multiply(Write::kAdd, tile.dquery_t, key.From(skipped).AsScalars().Transposed(), dscores,
                a.features, width, n);
       Multiply(Write::kAdd, dkey.From(skipped), dscores.AsScalars(), tile.query, n, key.width, m);
-      Multiply(Write::kAdd, dvalue.From(skipped), scores.AsScalars(), tile.dout, n, key.width, m);
-      if (!g.dbias) continue;
-      Transpose(dscores, n, m, dbias);
-      for (Index i = 0; i < m; ++i) {
-        float* total = g.dbias + head.ScoreOffset(a.bias_steps, tile.rows.begin + i, keys.begin);
-        if (a.bias_steps.key) {
-          AddTo(total, dbias.Floats(i), n);
-        } else {
-          *total += std::accumulate(dbias.Floats(i), dbias.Floats(i) + n, 0.0f);
-        }
-      }
+      Multiply(Write::kAdd, dvalue.From(skipped), scores.AsScalars(), tile.dout, n, value.width, m);
     }
     for (Index j = 0; j < held.Size(); ++j) {
-      AddTo(g.dkey + head.KeyOffset(held.begin + j), dkey.Floats(j), a.features);
-      AddTo(g.dvalue + head.KeyOffset(held.begin + j), dvalue.Floats(j), a.features);
+      const Index offset = head.KeyOffset(held.begin + j);
+      AddTo(g.dkey + offset * a.features, dkey.Floats(j), a.features);
+      AddTo(g.dvalue + offset * a.value_features, dvalue.Floats(j), a.value_features);
     }
   }
 
@@ -116,7 +137,7 @@ inline void BackwardRows(const Head& head, const Gradients& g, Range rows, Index
 // No two tasks ever add to one number at the same time, so there are no locks and the sums are
 // the same on every run. Heads are independent, unless they share a bias whose gradient is wanted:
 // then one task takes them in turn. Where that leaves too few tasks, the queries and the keys are
-// each dealt into `parts` hands, and every round pairs the hands in a new way.
+// each split into `parts` interleaved sets of tiles, and every round pairs the sets in a new way.
 inline void Backward(const Attention& a, const Workers& workers, const Gradients& g) {
   const Steps shared = g.dbias ? a.bias_steps : Steps{1, 1, 1, 1};
   const Index batch_tasks = shared.batch ? a.batch : 1, head_tasks = shared.head ? a.key_heads : 1;

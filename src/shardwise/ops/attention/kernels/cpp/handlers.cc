@@ -64,12 +64,12 @@ Input Numbers(const Buffer& buffer, const char* name, const Shape& shape) {
   return {data, Format::kFloat32};
 }
 
-Results ForQueries(const Shape& query, Result out, Result peak, Result total) {
-  const Shape rows(query.begin(), query.end() - 1);
-  return {Floats(*out, "out", query), Floats(*peak, "peak", rows), Floats(*total, "total", rows)};
+Results ForOutput(const Shape& shape, Result out, Result peak, Result total) {
+  const Shape rows(shape.begin(), shape.end() - 1);
+  return {Floats(*out, "out", shape), Floats(*peak, "peak", rows), Floats(*total, "total", rows)};
 }
 
-// An empty vector stands for an absent bias, mask or dbias.
+// An empty vector stands for an absent bias, mask, array of ids or dbias.
 bool Present(const Buffer& buffer) { return ShapeOf(buffer) != Shape{0}; }
 
 Steps Broadcast(const Buffer& buffer, const char* name, const Shape& scores) {
@@ -83,14 +83,16 @@ Steps Broadcast(const Buffer& buffer, const char* name, const Shape& scores) {
 }
 
 Attention Describe(Buffer query, Buffer key, Buffer value, Buffer bias, Buffer mask, Buffer band,
-                   float scale) {
+                   Buffer query_ids, Buffer key_ids, float scale, float soft_cap) {
   const Shape q = ShapeOf(query, "query", 4), k = ShapeOf(key, "key", 4);
-  Require(query.element_count() && key.element_count(), "query and key", "not be empty");
+  const Index value_features = ShapeOf(value, "value", 4)[3];
+  Require(query.element_count() && key.element_count() && value_features, "query, key and value",
+          "not be empty");
   Require(q[2] % k[2] == 0, "query", "have a multiple of key's heads");
-  Attention a{q[0], q[1], k[1], k[2], q[2] / k[2], q[3], scale};
+  Attention a{q[0], q[1], k[1], k[2], q[2] / k[2], q[3], value_features, scale, soft_cap};
   a.query = Numbers(query, "query", q);
   a.key = Numbers(key, "key", {q[0], k[1], k[2], q[3]});
-  a.value = Numbers(value, "value", k);
+  a.value = Numbers(value, "value", {k[0], k[1], k[2], value_features});
   a.bands = reinterpret_cast<const Band*>(Ints(band, "band", {q[0], 4}));
   const Shape scores{q[0], q[2], q[1], k[1]};
   if (Present(bias)) {
@@ -102,7 +104,17 @@ Attention Describe(Buffer query, Buffer key, Buffer value, Buffer bias, Buffer m
     Require(mask.element_type() == ffi::PRED, "mask", "be bool");
     a.mask = static_cast<const uint8_t*>(mask.untyped_data());
   }
+  if (Present(query_ids)) a.query_ids = Ints(query_ids, "query_ids", {q[0], q[1]});
+  if (Present(key_ids) || a.query_ids) {
+    a.key_ids = Ints(key_ids, "key_ids", {q[0], k[1]});
+    Require(a.query_ids, "query_ids", "come with key_ids");
+    a.segments = FindSegments(a.query_ids, a.key_ids, q[0], q[1], k[1]);
+  }
   return a;
+}
+
+Shape OutShape(const Attention& a) {
+  return {a.batch, a.queries, a.key_heads * a.group, a.value_features};
 }
 
 // Runs `kernel(workers)`, and lets no exception reach XLA.
@@ -120,46 +132,50 @@ ffi::Error Guarded(ffi::ThreadPool& pool, Kernel kernel) {
 }
 
 ffi::Error RunForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, Buffer bias,
-                      Buffer mask, Buffer band, Result out, Result peak, Result total,
-                      float scale) {
+                      Buffer mask, Buffer band, Buffer query_ids, Buffer key_ids, Result out,
+                      Result peak, Result total, float scale, float soft_cap) {
   return Guarded(pool, [&](const Workers& workers) {
-    const Attention a = Describe(query, key, value, bias, mask, band, scale);
-    Forward(a, workers, ForQueries(ShapeOf(query), out, peak, total));
+    const Attention a =
+        Describe(query, key, value, bias, mask, band, query_ids, key_ids, scale, soft_cap);
+    Forward(a, workers, ForOutput(OutShape(a), out, peak, total));
   });
 }
 
 ffi::Error RunBackward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, Buffer bias,
-                       Buffer mask, Buffer band, Buffer lse, Buffer delta, Buffer dout,
-                       Result dquery, Result dkey, Result dvalue, Result dbias, float scale) {
+                       Buffer mask, Buffer band, Buffer query_ids, Buffer key_ids, Buffer lse,
+                       Buffer delta, Buffer dout, Result dquery, Result dkey, Result dvalue,
+                       Result dbias, float scale, float soft_cap) {
   return Guarded(pool, [&](const Workers& workers) {
-    const Attention a = Describe(query, key, value, bias, mask, band, scale);
+    const Attention a =
+        Describe(query, key, value, bias, mask, band, query_ids, key_ids, scale, soft_cap);
     const Shape rows{a.batch, a.queries, a.key_heads * a.group};
     Backward(a, workers,
              {Floats(lse, "lse", rows), Floats(delta, "delta", rows),
-              Numbers(dout, "dout", ShapeOf(query)), Zeros(*dquery, "dquery", ShapeOf(query)),
-              Zeros(*dkey, "dkey", ShapeOf(key)), Zeros(*dvalue, "dvalue", ShapeOf(key)),
+              Numbers(dout, "dout", OutShape(a)), Zeros(*dquery, "dquery", ShapeOf(query)),
+              Zeros(*dkey, "dkey", ShapeOf(key)), Zeros(*dvalue, "dvalue", ShapeOf(value)),
               Present(*dbias) ? Zeros(*dbias, "dbias", ShapeOf(bias)) : nullptr});
   });
 }
 
 ffi::Error RunPaged(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, Buffer lengths,
-                    Buffer page_indices, Buffer head_indices, Result out, Result peak,
-                    Result total, float scale) {
+                    Buffer page_indices, Buffer head_indices, Result out, Result peak, Result total,
+                    float scale, float soft_cap) {
   return Guarded(pool, [&](const Workers& workers) {
     const Shape q = ShapeOf(query, "q", 3), k = ShapeOf(key, "k_pages", 4);
     const Index width = ShapeOf(page_indices, "page_indices", 2)[1];
     const Index runs = ShapeOf(head_indices, "head_indices", 1)[0];
     Require(query.element_count() && key.element_count(), "q and k_pages", "not be empty");
     Require(runs && q[1] % runs == 0, "q", "have the same number of heads for each head index");
-    Decode({q[0], runs, q[1] / runs, q[2], k[0], k[1], k[2], width, scale, Numbers(query, "q", q),
-            Numbers(key, "k_pages", {k[0], k[1], k[2], q[2]}), Numbers(value, "v_pages", k),
-            Ints(lengths, "lengths", {q[0]}), Ints(page_indices, "page_indices", {q[0], width}),
+    Decode({q[0], runs, q[1] / runs, q[2], k[0], k[1], k[2], width, scale, soft_cap,
+            Numbers(query, "q", q), Numbers(key, "k_pages", {k[0], k[1], k[2], q[2]}),
+            Numbers(value, "v_pages", k), Ints(lengths, "lengths", {q[0]}),
+            Ints(page_indices, "page_indices", {q[0], width}),
             Ints(head_indices, "head_indices", {runs})},
-           workers, ForQueries(q, out, peak, total));
+           workers, ForOutput(q, out, peak, total));
   });
 }
 
-// A binding of the thread pool, that many operands and results, and the scale.
+// A binding of the thread pool, that many operands and results, the scale and the soft cap.
 template <int Operands, int Outputs, typename Binding>
 auto Bind(Binding binding) {
   if constexpr (Operands > 0) {
@@ -167,7 +183,7 @@ auto Bind(Binding binding) {
   } else if constexpr (Outputs > 0) {
     return Bind<0, Outputs - 1>(std::move(binding).template Ret<Buffer>());
   } else {
-    return std::move(binding).template Attr<float>("scale");
+    return std::move(binding).template Attr<float>("scale").template Attr<float>("soft_cap");
   }
 }
 
@@ -179,8 +195,8 @@ auto Bind() {
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_forward, RunForward, (Bind<6, 3>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_backward, RunBackward, (Bind<9, 4>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_forward, RunForward, (Bind<8, 3>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_attention_backward, RunBackward, (Bind<11, 4>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(shardwise_paged_attention, RunPaged, (Bind<6, 3>()));
 #pragma GCC visibility pop
 

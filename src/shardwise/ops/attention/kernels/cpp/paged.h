@@ -7,10 +7,10 @@
 
 namespace shardwise {
 
-// See `Step` in decode.py. A "run" is `group` consecutive query heads that read one key head.
+// See `PagedBlock` in decode.py. A "run" is `group` consecutive query heads that read one key head.
 struct Paged {
   Index batch, runs, group, features, key_heads, pages, page_size, pages_per_sequence;
-  float scale;
+  float scale, soft_cap;  // a soft_cap of 0 is none
   Input query, key, value;
   const int32_t *lengths, *page_indices, *head_indices;
 };
@@ -37,10 +37,9 @@ inline void DecodeRun(const Paged& p, Index batch, Index run, Results results) {
   const std::vector<Index> offsets = FindTokens(p, batch, run);
   const Index length = offsets.size();
 
-  Scratch query(p.group, p.features), out(p.group, p.features), scores(p.group, kTokens);
+  Scratch query(p.group, p.features), out(p.group, p.features, 0), scores(p.group, kTokens);
   Scratch key(kTokens, p.features), key_t(p.features, kTokens), value(kTokens, p.features);
-  Scratch peak(p.group, kLanes), total(p.group, kLanes);
-  peak.Fill(-kInfinity);
+  Scratch peak(p.group, kLanes, -kInfinity), total(p.group, kLanes, 0);
   for (Index g = 0; g < p.group; ++g) p.query.Read((first + g) * p.features, p.features, query[g]);
 
   for (Index start = 0; start < length; start += kTokens) {
@@ -58,6 +57,9 @@ inline void DecodeRun(const Paged& p, Index batch, Index run, Results results) {
     Multiply(Write::kSet, scores, query.AsScalars(), key_t, p.group, width, p.features);
     for (Index g = 0; g < p.group; ++g) {
       for (Index v = 0; v < width; ++v) scores[g][v] *= p.scale;
+      for (Index v = 0; p.soft_cap && v < width; ++v) {
+        scores[g][v] = p.soft_cap * Tanh(scores[g][v] / p.soft_cap);
+      }
       std::fill(scores.Floats(g) + tokens, scores.Floats(g) + width * kLanes, -kInfinity);
       Vec highest = peak[g][0];
       for (Index v = 0; v < width; ++v) highest = Max(highest, scores[g][v]);

@@ -4,36 +4,35 @@
 // works down the columns, and never has to combine the lanes of a vector.
 #pragma once
 
+#include "segments.h"
 #include "simd.h"
 
 namespace shardwise {
 
 constexpr Index kQueryTile = 64, kKeyTile = 192;
 
+// How many rows ahead to prefetch. One head's rows are strided, so the CPU does not prefetch them.
+constexpr Index kAhead = 12;
+
 // How to index a (batch, head, query, key) array. A broadcast dimension has a step of 0.
 struct Steps {
   Index batch, head, query, key;
 };
 
-// The visible scores of one batch entry: see `Block` in block.py.
+// The visible scores of one batch entry: see `Block` in base.py.
 struct Band {
   int32_t queries, keys, lowest, highest;
 };
 
-struct Range {
-  Index begin, end;
-
-  Index Size() const { return end - begin; }
-  Range Within(Range r) const { return {std::max(begin, r.begin), std::min(end, r.end)}; }
-};
-
 struct Attention {
-  Index batch, queries, keys, key_heads, group, features;
-  float scale;
-  Input query, key, value, bias;  // bias.data and mask are null when absent
+  Index batch, queries, keys, key_heads, group, features, value_features;
+  float scale, soft_cap;          // a soft_cap of 0 is none
+  Input query, key, value, bias;  // bias.data, mask and the ids are null when absent
   const uint8_t* mask;
   Steps bias_steps, mask_steps;
   const Band* bands;
+  const int32_t *query_ids, *key_ids;
+  std::vector<Range> segments;  // see `FindSegments`
 
   Index Rows() const { return queries * group; }  // of one key head: see `Head`
   Index TileRows() const { return std::min(kQueryTile, Rows()); }
@@ -51,38 +50,56 @@ struct Head {
   Index QueryHead(Index row) const { return key_head * a.group + row % a.group; }
   Range LiveRows() const { return {0, std::min<Index>(band().queries, a.queries) * a.group}; }
 
-  // Offsets into a (B, T, N) array, a (B, S, K, H) array, and a bias or mask.
+  // Offsets into a (B, T, N) array, a (B, S, K) array, and a bias or mask.
   Index RowOffset(Index row) const {
     return (batch * a.queries + Query(row)) * a.key_heads * a.group + QueryHead(row);
   }
-  Index KeyOffset(Index key) const {
-    return ((batch * a.keys + key) * a.key_heads + key_head) * a.features;
-  }
+  Index KeyOffset(Index key) const { return (batch * a.keys + key) * a.key_heads + key_head; }
   Index ScoreOffset(Steps s, Index row, Index key) const {
     return batch * s.batch + QueryHead(row) * s.head + Query(row) * s.query + key * s.key;
   }
 
   Range KeysSeenBy(Range rows) const {
     if (rows.Size() <= 0) return {0, 0};
-    const Range keys{Query(rows.begin) + band().lowest, Query(rows.end - 1) + band().highest + 1};
-    return keys.Within({0, std::min<Index>(band().keys, a.keys)});
+    const Index first = Query(rows.begin), last = Query(rows.end - 1);
+    Range keys = a.key_ids ? Range{a.keys, 0} : Range{0, a.keys};
+    for (Index i = first; a.key_ids && i <= last; ++i) {
+      const Range segment = a.segments[batch * a.queries + i];
+      keys = {std::min(keys.begin, segment.begin), std::max(keys.end, segment.end)};
+    }
+    return keys.Within({0, band().keys}).Within({first + band().lowest, last + band().highest + 1});
   }
 
-  void ReadKeys(const Input& from, Range keys, Vectors to) const {
-    constexpr Index kAhead = 12;  // other heads lie between the keys, which defeats the processor
+  void ReadKeys(const Input& from, Index features, Range keys, Vectors to) const {
     for (Index j = keys.begin; j < keys.end; ++j) {
-      from.Prefetch(KeyOffset(std::min(j + kAhead, keys.end - 1)), a.features);
-      from.Read(KeyOffset(j), a.features, to[j - keys.begin]);
+      from.Prefetch(KeyOffset(std::min(j + kAhead, keys.end - 1)) * features, features);
+      from.Read(KeyOffset(j) * features, features, to[j - keys.begin]);
+    }
+  }
+
+  void QueueKeys(Range keys, Prefetcher& upcoming) const {
+    for (Index j = keys.begin; j < keys.end; ++j) {
+      a.key.Queue(KeyOffset(j) * a.features, a.features, upcoming);
+      a.value.Queue(KeyOffset(j) * a.value_features, a.value_features, upcoming);
+    }
+  }
+
+  void QueueRows(const Input& from, Index features, Range rows, Prefetcher& upcoming) const {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      from.Queue(RowOffset(row) * features, features, upcoming);
     }
   }
 
   // Reads `rows` of a (B, T, N, H) array times `factor`, both as they are and transposed.
-  void ReadRows(const Input& from, Range rows, float factor, Vectors to, Vectors transposed) const {
+  void ReadRows(const Input& from, Index features, Range rows, float factor, Vectors to,
+                Vectors transposed) const {
     for (Index i = 0; i < rows.Size(); ++i) {
-      from.Read(RowOffset(rows.begin + i) * a.features, a.features, to[i]);
-      for (Index v = 0; v < to.width; ++v) to[i][v] *= factor;
+      from.Prefetch(RowOffset(std::min(rows.begin + i + kAhead, rows.end - 1)) * features,
+                    features);
+      from.Read(RowOffset(rows.begin + i) * features, features, to[i]);
+      for (Index v = 0; v * kLanes < features; ++v) to[i][v] *= factor;
     }
-    Transpose(to, rows.Size(), a.features, transposed);
+    Transpose(to, rows.Size(), features, transposed);
   }
 };
 
@@ -96,14 +113,18 @@ class Scores : public Scratch {
         turned_(head.a.bias.data || head.a.mask ? head.a.TileKeys() : 0, head.a.TileRows()) {}
 
   // `key` holds `keys`, and `query` holds `rows`, scaled and transposed. A masked score is -inf.
-  // Returns false, having computed nothing, if they all are.
-  bool Compute(Range rows, Range keys, Vectors query, Vectors key) {
+  // Returns false, having computed nothing, if they all are. `slopes` gets the cap's derivative.
+  bool Compute(Range rows, Range keys, Vectors query, Vectors key, Prefetcher* upcoming,
+               Vectors slopes = {}) {
     if (keys.Size() <= 0) return false;
     const Attention& a = head_.a;
     const Index width = CeilDiv(rows.Size(), kLanes);
     const Shown shown = a.mask ? ShownByMask(rows, keys) : Shown::kAll;
     if (shown == Shown::kNone) return false;
-    Multiply(Write::kSet, *this, key.AsScalars(), query, keys.Size(), width, a.features);
+    const Shown by_ids = a.key_ids ? ShownByIds(rows, keys) : Shown::kAll;
+    if (by_ids == Shown::kNone) return false;
+    Multiply(Write::kSet, *this, key.AsScalars(), query, keys.Size(), width, a.features, upcoming);
+    if (a.soft_cap) Cap(keys.Size(), width, slopes);
     if (a.bias.data) {
       Combine(
           rows, keys, a.bias_steps, [&](Index at, Index n, Vec* to) { a.bias.Read(at, n, to); },
@@ -114,6 +135,7 @@ class Scores : public Scratch {
           rows, keys, a.mask_steps, [&](Index at, Index n, Vec* to) { Widen(a.mask + at, n, to); },
           [](Vec score, Vec mask) { return (IntVec)mask != 0 ? score : Splat(-kInfinity); });
     }
+    if (by_ids == Shown::kSome) HideOtherSegments(rows, keys);
     HideOutsideBand(rows, keys);
     return true;
   }
@@ -121,7 +143,8 @@ class Scores : public Scratch {
   // Whether these scores fill a tile, with nothing added to them and none hidden.
   bool ArePlain(Range rows, Range keys) const {
     return rows.Size() == kQueryTile && keys.Size() == kKeyTile && !head_.a.bias.data &&
-           !head_.a.mask && AreInsideBand(rows, keys);
+           !head_.a.mask && !head_.a.soft_cap && AreInsideBand(rows, keys) &&
+           (!head_.a.key_ids || ShownByIds(rows, keys) == Shown::kAll);
   }
 
  private:
@@ -137,6 +160,51 @@ class Scores : public Scratch {
       any = any || mask[0] || std::memcmp(mask, mask + 1, count - 1);
     }
     return all ? Shown::kAll : any ? Shown::kSome : Shown::kNone;
+  }
+
+  // The ids of one vector of `rows`. Lanes past the last row repeat it.
+  IntVec QueryIds(Range rows, Index v) const {
+    IntVec ids;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Index row = std::min(rows.begin + v * kLanes + lane, rows.end - 1);
+      ids[lane] = head_.a.query_ids[head_.batch * head_.a.queries + head_.Query(row)];
+    }
+    return ids;
+  }
+  const int32_t* KeyIds() const { return head_.a.key_ids + head_.batch * head_.a.keys; }
+
+  Shown ShownByIds(Range rows, Range keys) const {
+    IntVec any = {}, all = ~any;
+    for (Index v = 0; v * kLanes < rows.Size(); ++v) {
+      const IntVec ids = QueryIds(rows, v);
+      for (Index j = keys.begin; j < keys.end; ++j) {
+        any |= ids == KeyIds()[j];
+        all &= ids == KeyIds()[j];
+      }
+    }
+    for (int lane = 1; lane < kLanes; ++lane) any[0] |= any[lane], all[0] &= all[lane];
+    return all[0] ? Shown::kAll : any[0] ? Shown::kSome : Shown::kNone;
+  }
+
+  void HideOtherSegments(Range rows, Range keys) {
+    const int32_t* key_ids = KeyIds() + keys.begin;
+    for (Index v = 0; v * kLanes < rows.Size(); ++v) {
+      const IntVec ids = QueryIds(rows, v);
+      for (Index j = 0; j < keys.Size(); ++j) {
+        (*this)[j][v] = ids == key_ids[j] ? (*this)[j][v] : Splat(-kInfinity);
+      }
+    }
+  }
+
+  void Cap(Index keys, Index vectors, Vectors slopes) {
+    const float cap = head_.a.soft_cap, inverse = 1 / cap;
+    for (Index j = 0; j < keys; ++j) {
+      for (Index v = 0; v < vectors; ++v) {
+        const Vec tanh = Tanh((*this)[j][v] * inverse);
+        (*this)[j][v] = cap * tanh;
+        if (slopes.data) slopes[j][v] = 1 - tanh * tanh;
+      }
+    }
   }
 
   static void Widen(const uint8_t* mask, Index count, Vec* to) {

@@ -1,0 +1,69 @@
+"""Causal attention over packed sequences, beside the same with a dense mask and with no packing."""
+
+import functools
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardwise as sw
+from benchmarks.attention import random_arrays, save_table
+from benchmarks.reporting import MIB, peak_bytes
+from benchmarks.timing import in_a_new_process, interleaved
+
+TIMED, LONGEST, DOCUMENTS = 8192, 131072, 16
+ROUNDS = 7
+OPTIONS = {
+    "no packing": lambda ids: {},
+    "`segment_ids`": lambda ids: {"segment_ids": ids},
+    "a dense mask": lambda ids: {"mask": ids[:, None, :, None] == ids[:, None, None]},
+}
+
+
+def both_passes(options):
+    def run(q, k, v, dout, ids):
+        attend = functools.partial(sw.dot_product_attention, is_causal=True, **options(ids))
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, *pull_back(dout)
+
+    return jax.jit(run)
+
+
+def memory():
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_platforms", "cpu")
+    sharding = NamedSharding(jax.make_mesh((8,), ("x",), (AxisType.Auto,)), P(None, "x"))
+    operands = [jax.ShapeDtypeStruct((1, LONGEST, 8, 64), np.float32, sharding=sharding)] * 4
+    operands.append(jax.ShapeDtypeStruct((1, LONGEST), np.int32, sharding=sharding))
+    return {
+        name: peak_bytes(both_passes(options).lower(*operands).compile()) / MIB
+        for name, options in OPTIONS.items()
+    }
+
+
+def main():
+    jax.config.update("jax_platforms", "cpu")
+    rng = np.random.default_rng(0)
+    starts = np.sort(rng.choice(TIMED, DOCUMENTS - 1, replace=False))
+    ids = rng.permutation(DOCUMENTS)[np.searchsorted(starts, np.arange(TIMED))][None]
+    operands = jax.device_put([*random_arrays(4, 1, TIMED, 4, 64), ids.astype(np.int32)])
+    runs = {name: functools.partial(both_passes(f), *operands) for name, f in OPTIONS.items()}
+    np.testing.assert_allclose(runs["`segment_ids`"](), runs["a dense mask"](), atol=1e-4)
+    seconds, mib = interleaved(runs, ROUNDS), in_a_new_process(memory)
+
+    visible = np.tril(ids == ids.T).sum() / np.tri(TIMED).sum()
+    rows = [
+        {
+            "with": name,
+            "visible scores": f"{1 if name == 'no packing' else visible:.2f}",
+            "time": f"{seconds[name] / seconds['no packing']:.2f}",
+            "memory (MiB)": f"{mib[name]:,.0f}",
+        }
+        for name in OPTIONS
+    ]
+    save_table("attention-packed", rows)
+
+
+if __name__ == "__main__":
+    main()

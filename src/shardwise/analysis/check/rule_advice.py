@@ -1,0 +1,51 @@
+"""What `check` can add from the rules of the `partitioned` ops that a function calls."""
+
+from collections.abc import Sequence
+
+import jax
+from jax.sharding import Mesh
+
+from shardwise.analysis.check.function_under_test import FunctionUnderTest
+from shardwise.partitioning.rule.signature import Array
+from shardwise.partitioning.tracing.jaxprs import equations
+from shardwise.partitioning.tracing.op import Op
+from shardwise.partitioning.transforms.primitive import partitioned_p
+
+
+def tile_warnings(function: FunctionUnderTest, meshes: Sequence[Mesh]) -> list[str]:
+    """A warning's text for each factor whose number of tiles no mesh axis divides."""
+    counts = {count for mesh in meshes for count in mesh.axis_sizes if count > 1}
+    texts = set()
+    for op in _ops(function, meshes[0]):
+        tiles = dict(op.signature.tiles)
+        for factor, most_blocks in op.signature.splittable:
+            if factor in tiles and all(most_blocks % count for count in counts):
+                texts.add(
+                    f"check never split the factor {factor!r} of {op.name}, since no mesh axis "
+                    f"divides its {most_blocks} tile(s) of {tiles[factor]}. To test it, make its "
+                    f"size a multiple of {min(counts) * tiles[factor]}."
+                )
+    return sorted(texts)
+
+
+def halo_advice(function: FunctionUnderTest, mesh: Mesh) -> str:
+    """Lines to follow a wrong value: one for each op's `halo`, and one for its `result_halo`."""
+
+    def line(op: Op, option: str, verb: str, arrays: Sequence[Array]) -> str:
+        halos = ", ".join(dict.fromkeys(str(halo) for array in arrays for halo in array.halos))
+        cure = f"Widen it if the kernel {verb} further, or along another factor."
+        return f"\n{op.name} has a {option} of {halos}.\n{cure}" if halos else ""
+
+    lines = []
+    for op in _ops(function, mesh):
+        lines.append(line(op, "halo", "reads", op.signature.operands))
+        lines.append(line(op, "result_halo", "writes", op.signature.results))
+    return "".join(dict.fromkeys(lines))
+
+
+def _ops(function: FunctionUnderTest, mesh: Mesh) -> list[Op]:
+    """The ops as the function calls them, also where its gradient is under test."""
+    with jax.set_mesh(mesh):
+        call = jax.make_jaxpr(lambda *xs: FunctionUnderTest.call(function, function.fn, xs))
+        closed = call(*function.operands)
+    return [e.params["op"] for e in equations(closed.jaxpr) if e.primitive is partitioned_p]

@@ -1,0 +1,91 @@
+"""Runs Shardy's propagation on a lowered program, and reads the shardings of its placeholders."""
+
+import functools
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import NamedTuple
+
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import sdy
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from shardwise.shardings.specs import to_partition_spec
+
+SITE_ATTRIBUTE = "shardwise.site"
+
+
+class Propagated(NamedTuple):
+    """What `partition` would receive. An array that propagation did not reach has None."""
+
+    operands: tuple[NamedSharding | None, ...]
+    results: tuple[NamedSharding | None, ...]
+
+
+def propagate(lowered: ir.Module) -> dict[int, Propagated]:
+    """The shardings around each operation that has `SITE_ATTRIBUTE`, by its value.
+
+    An operation whose results are unused may be missing.
+    """
+    with lowered.context, ir.Location.unknown():
+        module = lowered.operation.clone(ip=False).operation  # JAX has cached the original
+        passes = passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
+        passes.run(module)
+        symbols = ir.SymbolTable(module)
+
+        @functools.cache
+        def named(attribute: ir.Attribute | None) -> NamedSharding | None:
+            return None if attribute is None else _named_sharding(attribute, symbols)
+
+        return {
+            ir.IntegerAttr(operation.attributes[SITE_ATTRIBUTE]).value: Propagated(
+                tuple(named(_sharding_of(value)) for value in operation.operands),
+                tuple(named(_sharding_of(value)) for value in operation.results),
+            )
+            for operation in _operations(module)
+            if SITE_ATTRIBUTE in operation.attributes
+        }
+
+
+def _operations(parent: ir.Operation) -> Iterator[ir.Operation]:
+    for region in parent.regions:
+        for block in region:
+            for operation in block:
+                yield operation.operation
+                yield from _operations(operation.operation)
+
+
+def _sharding_of(value: ir.Value) -> ir.Attribute | None:
+    """Shardy keeps a value's sharding on the operation that makes it or takes it as an argument."""
+    attributes: ir.OpAttributeMap | ir.DictAttr
+    if isinstance(value.owner, ir.Block):
+        attributes, index = value.owner.owner.attributes, ir.BlockArgument(value).arg_number
+        if "arg_attrs" in attributes:  # of a function
+            attributes = ir.DictAttr(ir.ArrayAttr(attributes["arg_attrs"])[index])
+        names = ["in_shardings", "sdy.sharding"]
+    else:
+        attributes, index = value.owner.attributes, ir.OpResult(value).result_number
+        names = ["out_shardings", "out_sharding", "sharding", "sdy.sharding"]
+    found = next((attributes[name] for name in names if name in attributes), None)
+    if found is not None and sdy.TensorShardingPerValueAttr.isinstance(found):
+        return sdy.TensorShardingPerValueAttr(found).shardings[index]
+    return found
+
+
+def _named_sharding(attribute: ir.Attribute, symbols: ir.SymbolTable) -> NamedSharding | None:
+    """A dimension keeps the axes that come before any sub-axis, which no spec can name."""
+    sharding = sdy.TensorShardingAttr(attribute)
+    declaration = symbols[ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value]
+    axes = [sdy.MeshAxisAttr(axis) for axis in sdy.MeshAttr(declaration.attributes["mesh"]).axes]
+    if not axes:  # one device, as around a host callback
+        return None
+    sizes, names = zip(*((axis.size, axis.name) for axis in axes), strict=True)
+    dimensions = [
+        map(sdy.AxisRefAttr, sdy.DimensionShardingAttr(dimension).axes)
+        for dimension in sharding.dimension_shardings
+    ]
+    spec = tuple(
+        tuple(axis.name for axis in takewhile(lambda axis: axis.sub_axis_info is None, dimension))
+        for dimension in dimensions
+    )
+    mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names))
+    return NamedSharding(mesh, to_partition_spec(spec))

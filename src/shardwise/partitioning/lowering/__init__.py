@@ -1,0 +1,1 @@
+"""The routes by which an op reaches XLA, and the choice between them."""

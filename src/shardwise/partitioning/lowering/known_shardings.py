@@ -1,0 +1,78 @@
+"""The shardings of an op's operands and results, as far as they are known before XLA runs."""
+
+from collections.abc import Sequence
+
+import jax
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from shardwise.partitioning.planning.plan import result_specs
+from shardwise.partitioning.tracing.op import Op
+from shardwise.partitioning.tracing.per_device import Shardings
+from shardwise.shardings.decoding import decode
+from shardwise.shardings.known import is_staged, known_sharding, mesh_in_effect, undecided_axes
+from shardwise.shardings.specs import OpenSpec, Spec, only, to_open_spec, to_spec
+
+OutShardings = tuple[NamedSharding | None, ...]  # one for each result
+
+
+def at_the_call(
+    op: Op, operands: Sequence[jax.Array], out_shardings: OutShardings
+) -> Shardings | None:
+    """The shardings, or None if XLA has yet to choose some."""
+    if not any(map(is_staged, operands)):
+        return of_arrays(op, operands, out_shardings)
+    shardings = of_types(op, list(map(jax.typeof, operands)), out_shardings)
+    return None if undecided_axes(shardings.mesh.abstract_mesh) else shardings
+
+
+def of_types(op: Op, avals: Sequence[ShapedArray], out_shardings: OutShardings) -> Shardings:
+    """What the types tell, which is nothing about Auto axes."""
+    meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
+    mesh = mesh_in_effect(meshes + [s.mesh.abstract_mesh for s in out_shardings if s])
+    for other in meshes:
+        if other != mesh and not mesh.manual_axes and (other.explicit_axes or mesh.explicit_axes):
+            raise ValueError(
+                f"The operands of {op.name} are on two meshes, {mesh} and {other}, and Explicit "
+                "axes cannot mix under jit. Move them to one mesh with jax.device_put first."
+            )
+    in_specs = tuple(to_spec(aval.sharding.spec, aval.ndim) for aval in avals)
+    return _with_out_specs(op, mesh, in_specs, out_shardings)
+
+
+def of_arrays(op: Op, operands: Sequence[jax.Array], out_shardings: OutShardings) -> Shardings:
+    """What concrete arrays tell. Those on another mesh are read in terms of the largest."""
+    shardings = [known_sharding(operand) for operand in operands]
+    meshes = [sharding.mesh for sharding in [*shardings, *out_shardings] if sharding is not None]
+    context = jax.sharding.get_abstract_mesh()
+    largest_first = sorted(meshes, key=lambda mesh: (-mesh.size, not isinstance(mesh, Mesh)))
+    mesh = context if context.manual_axes else next(iter(largest_first), context)
+
+    def spec_of(sharding: NamedSharding | None, type_: jax.ShapeDtypeStruct) -> Spec:
+        if sharding is None or sharding.mesh.size != mesh.size:
+            return ((),) * type_.ndim
+        if sharding.mesh.shape_tuple == mesh.shape_tuple:
+            return only(to_spec(sharding.spec, type_.ndim), mesh.auto_axes + mesh.explicit_axes)
+        return decode(sharding, type_.shape, mesh.shape)
+
+    in_specs = tuple(map(spec_of, shardings, op.operand_types))
+    return _with_out_specs(op, mesh, in_specs, out_shardings)
+
+
+def open_specs(op: Op, out_shardings: OutShardings) -> list[OpenSpec | None]:
+    return [
+        None if sharding is None else to_open_spec(sharding.spec, type_.ndim)
+        for sharding, type_ in zip(out_shardings, op.result_types, strict=True)
+    ]
+
+
+def _with_out_specs(
+    op: Op, mesh: Mesh | AbstractMesh, in_specs: tuple[Spec, ...], out_shardings: OutShardings
+) -> Shardings:
+    def complete() -> Shardings:
+        requested = open_specs(op, out_shardings)
+        return Shardings(
+            mesh, in_specs, result_specs(op.signature, mesh.shape, in_specs, requested)
+        )
+
+    return op.cache.get(("out_specs", mesh, in_specs, out_shardings), complete, op.signature)

@@ -1,0 +1,1 @@
+"""The notation, `Rule`, and its binding to shapes. Nothing here traces."""

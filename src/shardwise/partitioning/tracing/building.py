@@ -1,0 +1,219 @@
+"""Builds an `Op` from a kernel and a rule, and refuses those that do not fit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+from jax.tree_util import PyTreeDef
+
+from shardwise._messages import short_repr, shorten
+from shardwise.partitioning.planning.plan import is_allowed
+from shardwise.partitioning.rule.binding import (
+    MisfitError,
+    bind,
+    matching_table,
+    operand_sizes,
+    padded_shapes,
+)
+from shardwise.partitioning.rule.rule import Rule
+from shardwise.partitioning.rule.signature import Array, Assignment, Signature, unnamed_dims
+from shardwise.partitioning.tracing.arguments import leaf_names
+from shardwise.partitioning.tracing.cache import Cache
+from shardwise.partitioning.tracing.context import CallContext
+from shardwise.partitioning.tracing.fingerprint import Trace
+from shardwise.partitioning.tracing.op import WHOLE, Kernel, Op, Split, Types, attempt
+from shardwise.shardings.specs import Axes, prime_factors
+
+# From each factor's mesh axes, and blocks of the operands and closed-over arrays, to a pytree.
+TreeKernel = Callable[[Assignment, Sequence[jax.Array]], object]
+
+
+def as_operand(value: jax.Array) -> jax.Array:
+    """A `Ref` is passed as its value, and a random key as its bits, with one more dimension."""
+    value = value[...] if isinstance(value, jax.Ref) else value
+    return jax.random.key_data(value) if _is_key(jax.typeof(value)) else value
+
+
+class TracedKernel(NamedTuple):
+    """A kernel, and what tracing it at global shapes showed. The types include halos."""
+
+    kernel: Kernel
+    whole: Trace
+    operand_types: Types
+    result_types: Types
+    result_tree: PyTreeDef
+    context: CallContext
+
+
+def build(
+    name: str,
+    rule: Rule,
+    tree_kernel: TreeKernel,
+    operands: Mapping[str, jax.ShapeDtypeStruct],
+    closed_over: Types,
+    cache: Cache,
+    is_builtin: bool,
+) -> tuple[Op, PyTreeDef]:
+    """Traces the kernel at global shapes. Returns the op and the tree of its results."""
+    shapes = {operand: type_.shape for operand, type_ in operands.items()}
+    result_shapes = None
+    try:
+        operand_sizes(rule, shapes)
+        padded = zip(operands.values(), padded_shapes(rule, shapes), strict=True)
+        given = (*(type_.update(shape=shape) for type_, shape in padded), *closed_over)
+        try:
+            traced = trace_whole(name, tree_kernel, given, CallContext.current())
+        except Exception as error:
+            if any(rule._operand_halos):
+                seen = ", ".join(f"{n} {x.shape}" for n, x in zip(operands, given, strict=False))
+                error.add_note(
+                    f"With their halos, the operands of {name} have the shapes {shorten(seen)}. "
+                    "One mapping for halo pads every operand that has the factor. A list gives "
+                    "each its own, or None, in that order."
+                )
+            raise
+        names = leaf_names("result", traced.result_tree)
+        result_shapes = {n: y.shape for n, y in zip(names, traced.result_types, strict=True)}
+        signature = bind(rule, shapes, result_shapes)
+    except MisfitError as error:
+        tables = matching_table(rule._operands, shapes)
+        if result_shapes is not None:
+            tables += matching_table(rule._results, result_shapes)
+        raise ValueError(
+            f"{name} does not fit its rule: {error}\n  rule: {short_repr(rule)}{tables}"
+        ) from None
+    op = as_op(name, short_repr(rule), signature, traced, cache, is_builtin, tuple(operands))
+    return op, traced.result_tree
+
+
+def trace_whole(
+    name: str, tree_kernel: TreeKernel, given: Types, context: CallContext
+) -> TracedKernel:
+    def call_kernel(assignment: Assignment, blocks: Sequence[jax.Array]) -> object:
+        values = [
+            jax.random.wrap_key_data(block, dtype=type_.dtype) if _is_key(type_) else block
+            for block, type_ in zip(blocks, given, strict=True)
+        ]
+        return jax.tree.map(jnp.asarray, tree_kernel(assignment, values))
+
+    with context.with_settings(), jax.sharding.use_abstract_mesh(context.mesh):
+        types = tuple(map(_type_of_bits, given))
+        closed, returned = jax.make_jaxpr(
+            lambda *blocks: call_kernel({}, blocks),
+            axis_env=context.named_axes,
+            return_shape=True,
+        )(*types)
+    whole = Trace(closed)
+    if whole.closes_over_tracer:
+        raise TypeError(
+            f"The kernel of {name} reaches a traced array or Ref through an object that Shardwise "
+            "cannot look into. Pass that array as an operand, with its own pattern in the rule."
+        )
+    return TracedKernel(
+        lambda assignment, blocks: jax.tree.leaves(call_kernel(assignment, blocks)),
+        whole,
+        types,
+        tuple(map(plain_type, closed.out_avals)),
+        jax.tree.structure(returned),
+        context,
+    )
+
+
+def as_op(
+    name: str,
+    rule: str,
+    signature: Signature,
+    traced: TracedKernel,
+    cache: Cache,
+    is_builtin: bool = False,
+    operand_names: tuple[str, ...] = (),
+) -> Op:
+    """The operands beyond those of `signature` are closed over, and stay whole."""
+    for result, type_ in zip(signature.results, traced.result_types, strict=True):
+        _check_result(name, result.reduction, type_)
+    closed_over = (Array(()),) * (len(traced.operand_types) - len(signature.operands))
+    operands = tuple(map(_completed, signature.operands + closed_over, traced.operand_types))
+    results = tuple(map(_completed, signature.results, traced.result_types))
+    return Op(
+        name=name,
+        rule=rule,
+        signature=replace(signature, operands=operands, results=results),
+        kernel=traced.kernel,
+        operand_names=operand_names,
+        operand_types=with_halos(traced.operand_types, operands, sign=-1),
+        result_types=with_halos(traced.result_types, results, sign=-1),
+        context=traced.context,
+        is_builtin=is_builtin,
+        cache=cache,
+        traces={WHOLE: traced.whole},
+    )
+
+
+def with_halos(types: Types, arrays: Sequence[Array], sign: int = 1) -> Types:
+    """The types as a kernel sees them on one device, or with a `sign` of -1, the reverse."""
+    return tuple(
+        type_.update(shape=array.padded(type_.shape, sign)) if array.halos else type_
+        for type_, array in zip(types, arrays, strict=True)
+    )
+
+
+def plain_type(aval: jax.core.ShapedArray) -> jax.ShapeDtypeStruct:
+    """The type without a sharding, as a kernel sees it."""
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def types_of(arrays: Sequence[jax.Array]) -> Types:
+    return tuple(plain_type(jax.typeof(array)) for array in arrays)
+
+
+def check_local_shapes(op: Op) -> None:
+    """Splits every factor on trial, to catch a kernel whose result does not shrink with it.
+
+    On Auto axes the real local shapes come only while XLA compiles, too late for a clear error.
+    """
+    assignment: dict[str, Axes] = {}
+    axis_sizes: dict[str, int] = {}
+    for factor, size in op.signature.splittable:
+        if size > 1 and factor not in op.signature.permuted:
+            axis = f"trial axis of {factor}"
+            axis_sizes[axis] = prime_factors(size)[0]
+            if is_allowed(op.signature, assignment | {factor: (axis,)}, axis_sizes):
+                assignment[factor] = (axis,)
+    mesh = AbstractMesh(tuple(axis_sizes.values()), tuple(axis_sizes))
+    split = Split.of(assignment, mesh)
+    closed = attempt(op.run, op.kernel, split)
+    if not isinstance(closed, Exception):  # which may be due to the trial's sizes
+        op.checked(closed, split)
+
+
+def _is_key(type_: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> bool:
+    return jax.dtypes.issubdtype(type_.dtype, jax.dtypes.prng_key)
+
+
+def _type_of_bits(type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return plain_type(jax.eval_shape(jax.random.key_data, type_)) if _is_key(type_) else type_
+
+
+def _completed(array: Array, type_: jax.ShapeDtypeStruct) -> Array:
+    """The array with its item size, and with the trailing dimensions that the rule leaves out."""
+    dims = array.dims + unnamed_dims(type_.shape[len(array.dims) :])
+    return replace(array, dims=dims, itemsize=type_.dtype.itemsize)
+
+
+def _check_result(name: str, reduction: str, type_: jax.ShapeDtypeStruct) -> None:
+    if _is_key(type_):
+        raise TypeError(
+            f"The kernel of {name} returns a random key. Return jax.random.key_data(key), and "
+            "wrap it again after the call."
+        )
+    is_complex = jnp.issubdtype(type_.dtype, jnp.complexfloating)
+    needs_float = reduction == "logsumexp" and not jnp.issubdtype(type_.dtype, jnp.floating)
+    if needs_float or (is_complex and reduction != "sum"):
+        raise TypeError(
+            f"The kernel of {name} returns {type_.dtype} for a {reduction!r} reduction, which "
+            f"needs real {'floats' if needs_float else 'numbers'}. Convert that result in the "
+            "kernel, or name a reduction for each result with a tuple."
+        )

@@ -1,0 +1,66 @@
+"""The ambient state under which a kernel is traced."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from shardwise import _compat
+
+NO_MESH = AbstractMesh((), ())
+
+# The settings that change what a kernel computes.
+_SETTINGS: tuple[Any, ...] = (
+    jax.default_matmul_precision,
+    jax.enable_x64,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+)
+
+_cache_key = jax.make_user_context(None)
+
+# What a lowering tells the built-in kernels that it traces.
+exporting = ContextVar("exporting", default=False)  # `jax.export` refuses most custom calls
+on_one_tpu = ContextVar("on_one_tpu", default=False)  # XLA cannot partition a Pallas call
+
+
+class CallContext(NamedTuple):
+    """The context of an op's call. Its kernel may be traced after those `with` blocks end."""
+
+    settings: tuple[object, ...]
+    mesh: AbstractMesh  # that of an enclosing shard_map, or else NO_MESH
+    named_axes: tuple[tuple[Hashable, int], ...]  # of enclosing shard_maps and vmaps
+
+    @classmethod
+    def current(cls) -> "CallContext":
+        mesh = jax.sharding.get_abstract_mesh()
+        settings = tuple(setting.value for setting in _SETTINGS)
+        return cls(settings, mesh if mesh.manual_axes else NO_MESH, _compat.named_axes())
+
+    @contextmanager
+    def with_settings(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(_compat.varying_axes_unchecked())
+            stack.enter_context(jax.disable_jit(False))  # or two traces would differ in form
+            for setting, value in zip(_SETTINGS, self.settings, strict=True):
+                stack.enter_context(setting(value))
+            yield
+
+
+def without_trace_caches() -> AbstractContextManager[None]:
+    """Makes `jit`, `remat` and the control-flow functions run their Python functions again."""
+    return _cache_key(object())
+
+
+@contextmanager
+def with_flag(flag: ContextVar[bool], value: bool) -> Iterator[None]:
+    before = flag.set(value)
+    try:
+        yield
+    finally:
+        flag.reset(before)

@@ -1,0 +1,163 @@
+"""The per-device function that every route runs.
+
+It reshards the operands and fills their halos, and calls the kernel. Then it adds the results'
+margins to the neighbours, reduces and reshards.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import AbstractMesh, Mesh
+
+from shardwise import _compat
+from shardwise._reasons import because
+from shardwise.partitioning.planning.plan import Plan, Transfer, make_plan
+from shardwise.partitioning.rule.signature import Assignment, Signature, declared_name
+from shardwise.partitioning.tracing.collectives import permute_in_mesh_order, reshard
+from shardwise.partitioning.tracing.fingerprint import Trace
+from shardwise.partitioning.tracing.halos import fold, pad
+from shardwise.partitioning.tracing.jaxprs import edited, evaluate, primitives_by_axis
+from shardwise.partitioning.tracing.op import WHOLE, Op, Split, attempt
+from shardwise.partitioning.tracing.reductions import all_reduce
+from shardwise.shardings.specs import Spec, block_shape
+
+
+class Shardings(NamedTuple):
+    """How an op's operands arrive, and how its results must leave."""
+
+    mesh: Mesh | AbstractMesh
+    in_specs: tuple[Spec, ...]
+    out_specs: tuple[Spec, ...]
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        """The axes that no enclosing `shard_map` owns."""
+        mesh = self.mesh
+        return {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
+
+
+def choose_plan(
+    op: Op, shardings: Shardings, mesh: AbstractMesh, trace: Callable[[Split], Trace]
+) -> tuple[Plan, Split]:
+    """Plans the op for a region on `mesh`. It calls `trace` only if two factors share an axis."""
+
+    def planned(signature: Signature, assignment: Assignment | None) -> tuple[Plan, Split]:
+        specs = shardings.axis_sizes, shardings.in_specs, shardings.out_specs
+        key = signature.may_share_axes, shardings, op.unread, assignment is None
+        plan = op.cache.get(
+            key, lambda: make_plan(signature, *specs, op.unread, assignment), signature
+        )
+        return plan, Split.of(plan.factor_axes, mesh)
+
+    forward = op.forward_split
+    is_same_mesh = forward and forward.mesh.shape_tuple == mesh.shape_tuple
+    plan, split = planned(op.signature, forward.assignment if forward and is_same_mesh else None)
+    if op.is_builtin or _only_permutes_over_shared_axes(trace, split):
+        return plan, split
+    return planned(replace(op.signature, may_share_axes=frozenset()), None)
+
+
+def per_device_jaxpr(
+    op: Op, shardings: Shardings, plan: Plan, split: Split, trace: Trace
+) -> ClosedJaxpr:
+    if not op.is_builtin:
+        _warn_of_unused_axes(op, trace, split)
+    split_axes = {axis: size for axis, size in shardings.axis_sizes.items() if size > 1}
+
+    def move(block: jax.Array, transfer: Transfer) -> jax.Array:
+        with because(f"{op.name}: {transfer}"):
+            steps = transfer.steps
+            if transfer.reduced and transfer.reduction != "sum":
+                block = all_reduce(block, transfer.reduced, transfer.reduction)
+                steps = tuple(step for step in steps if step.kind != "all-reduce")
+            return reshard(block, steps, split_axes)
+
+    def before_kernel(block: jax.Array, transfer: Transfer) -> jax.Array:
+        reason = f"{op.name}: {transfer.name} gets its halo of "
+        return pad(move(block, transfer), transfer.exchanges, reason)
+
+    def after_kernel(block: jax.Array, transfer: Transfer) -> jax.Array:
+        reason = f"{op.name}: {transfer.name} adds to its neighbours its halo of "
+        return move(fold(block, transfer.exchanges, reason), transfer)
+
+    def per_device(*blocks: jax.Array) -> Sequence[jax.Array]:
+        results = evaluate(trace.closed, list(map(before_kernel, blocks, plan.operands)))
+        moved = map(after_kernel, results, plan.results)
+        return list(map(_compat.with_weak_type_of, moved, op.result_types))
+
+    def without_dead_code(*blocks: jax.Array) -> Sequence[jax.Array]:
+        # A derivative traces the whole forward pass, collectives included, and may need none of it.
+        closed = jax.make_jaxpr(per_device)(*blocks)
+        live, _ = dce_jaxpr(closed.jaxpr, [True] * len(plan.results), instantiate=True)
+        return jax.core.eval_jaxpr(live, closed.consts, *blocks)
+
+    pairs = zip(op.operand_types, shardings.in_specs, strict=True)
+    shapes = [block_shape(type_.shape, spec, split.mesh.shape) for type_, spec in pairs]
+    closed = op.make_jaxpr(without_dead_code, shapes, split)
+    return edited(closed, functools.partial(permute_in_mesh_order, axis_sizes=split.mesh.shape))
+
+
+def partitioned_or_whole(
+    op: Op, shardings: Shardings, mesh: AbstractMesh, trace: Callable[[Split], Trace]
+) -> ClosedJaxpr:
+    """`per_device_jaxpr` for shardings that propagation chose, and the caller did not.
+
+    If the kernel fails on those blocks, it runs whole.
+    """
+    trace = functools.cache(trace)
+
+    def on_blocks() -> tuple[Plan, Split, Trace]:
+        plan, split = choose_plan(op, shardings, mesh, trace)
+        return plan, split, trace(split)
+
+    outcome = attempt(on_blocks)
+    if not isinstance(outcome, Exception):
+        plan, split, traced = outcome
+    else:
+        warnings.warn(  # noqa: B028
+            f"The kernel of {op.name} fails on the blocks that XLA chose for it, so every device "
+            f"runs it whole. Mend it, or put the factor that it cannot split in "
+            f"need_replication_factors. The failure was {type(outcome).__name__}: {outcome} "
+            + " ".join(getattr(outcome, "__notes__", ()))
+        )
+        specs = shardings.axis_sizes, shardings.in_specs, shardings.out_specs
+        plan = make_plan(replace(op.signature, splittable=()), *specs)
+        split, traced = WHOLE, op.whole
+    # The reshards need the mesh's axes even if the kernel is whole.
+    return per_device_jaxpr(op, shardings, plan, split._replace(mesh=mesh), traced)
+
+
+def _only_permutes_over_shared_axes(trace: Callable[[Split], Trace], split: Split) -> bool:
+    """A ring of keys is right when its axis also splits the queries.
+
+    Any other collective would combine different queries. So might a custom call that communicates,
+    which is why a kernel with no permute does not pass either.
+    """
+    shared = {
+        axis
+        for (_, axes), (_, other_axes) in combinations(split.factor_axes, 2)
+        for axis in set(axes) & set(other_axes)
+    }
+    used = primitives_by_axis(trace(split).closed.jaxpr) if shared else {}
+    return all(used.get(axis, set()) - {"axis_index"} == {"ppermute"} for axis in shared)
+
+
+def _warn_of_unused_axes(op: Op, trace: Trace, split: Split) -> None:
+    """A factor that changes size is exempt: a pooling kernel has no other way to declare one."""
+    used = primitives_by_axis(trace.closed.jaxpr)
+    for factor, axes in split.factor_axes:
+        if factor in op.signature.permuted - op.signature.resized and not used.keys() >= set(axes):
+            name = declared_name(factor)
+            warnings.warn(  # noqa: B028
+                f"The permutation factor {name!r} of {op.declared_name} is split over {axes}, but "
+                "the kernel does not use those axes, so it may have forgotten a collective. "
+                f"Communicate over mesh_axes[{name!r}], or, if each block needs no other, take "
+                f"{name!r} out of permutation_factors."
+            )

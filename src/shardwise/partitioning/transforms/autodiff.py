@@ -1,0 +1,206 @@
+"""Derivatives as rewrites of the signature: the derivative of an op is another op."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+from jax.sharding import NamedSharding
+
+from shardwise.partitioning.lowering.known_shardings import OutShardings
+from shardwise.partitioning.rule.signature import Array, Assignment
+from shardwise.partitioning.tracing.op import Kernel, Op, Split, inexact
+from shardwise.partitioning.transforms import reductions
+from shardwise.partitioning.transforms.primitive import call, known_split, partitioned_p
+from shardwise.shardings.constraint import typed_as
+from shardwise.shardings.known import undecided_axes
+
+T = TypeVar("T")
+Indices = tuple[int, ...]
+Arrays = Sequence[jax.Array]
+
+
+def register() -> None:
+    ad.primitive_jvps[partitioned_p] = _jvp
+    ad.primitive_transposes[partitioned_p] = _transpose
+
+
+def with_replaced(values: Sequence[Any], replacements: Mapping[int, Any]) -> list[Any]:
+    return [replacements.get(index, value) for index, value in enumerate(values)]
+
+
+def of_arguments(
+    function: Callable[[list[Any]], T], args: Sequence[Any], argnums: Sequence[int]
+) -> Callable[..., T]:
+    """`function(args)` as a function of the arguments at `argnums` alone."""
+    return lambda *chosen: function(with_replaced(args, dict(zip(argnums, chosen, strict=True))))
+
+
+def _jvp(
+    primals: Arrays, tangents: Sequence[Any], *, op: Op, out_shardings: OutShardings
+) -> tuple[Arrays, list[Any]]:
+    outputs = inexact(op.result_types)
+    argnums = tuple(i for i in inexact(op.operand_types) if not isinstance(tangents[i], ad.Zero))
+    if not argnums or not outputs:
+        results = call(op, primals, out_shardings)
+        return results, _zeros(results)
+    split = known_split(op, primals, out_shardings)
+    forward = op.derive(_forward_op, argnums, split) if op.has_rules else op
+    if all(op.signature.results[index].reduction == "sum" for index in outputs):
+        results, saved = call(forward, primals, out_shardings), list[jax.Array]()
+    else:
+        results, saved, op = reductions.as_sums(op, forward, primals, out_shardings, split)
+    tangents_out = call(
+        _derivative(op, _tangent_op, argnums, split),
+        [*primals, *saved, *_pick(tangents, argnums)],
+        _pick(out_shardings, outputs),
+    )
+    typed = map(typed_as, tangents_out, map(jax.typeof, _pick(results, outputs)))
+    return results, with_replaced(_zeros(results), dict(zip(outputs, typed, strict=True)))
+
+
+def _zeros(results: Arrays) -> list[ad.Zero]:
+    return [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, op: Op, out_shardings: OutShardings
+) -> list[jax.Array | None]:
+    linear = tuple(index for index, x in enumerate(operands) if ad.is_undefined_primal(x))
+    nonzero = tuple(index for index, ct in enumerate(cotangents) if not isinstance(ct, ad.Zero))
+    if not nonzero:
+        return [None] * len(operands)
+
+    base, argnums, wanted, outputs = op, linear, linear, nonzero
+    if op.source and op.tangent_of:
+        # Differentiate the original kernel: a `custom_vjp` in it has no forward mode to transpose.
+        op.guard_rules()
+        base, argnums = op.source[0], op.tangent_of
+        wanted = tuple(argnums[index - len(base.operand_types)] for index in linear)
+        outputs = _pick(inexact(base.result_types), nonzero)
+    primals = [
+        ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
+        for x in operands[: len(base.operand_types)]
+    ]
+    avals = [operands[index].aval for index in linear]
+    split = op.forward_split
+    if base is op and not any(undecided_axes(aval.sharding.mesh) for aval in avals):
+        split = known_split(op, primals, out_shardings)
+    pulled_back = call(
+        _derivative(base, _transposed_op, argnums, wanted, outputs, split),
+        [*primals, *_pick(cotangents, nonzero)],
+        tuple(map(_cotangent_sharding, avals)),
+    )
+    typed = dict(zip(linear, map(typed_as, pulled_back, avals), strict=True))
+    return with_replaced([None] * len(operands), typed)
+
+
+def _derivative(op: Op, make: Callable[..., Op], *args: Hashable) -> Op:
+    try:
+        return op.derive(make, *args)
+    except (ValueError, NotImplementedError) as error:
+        error.add_note(
+            f"JAX cannot differentiate an FFI or Pallas call. If the kernel of {op.declared_name} "
+            "has one, give the op a backward kernel with op.defvjp(forward, backward)."
+        )
+        raise
+
+
+def _forward_op(op: Op, argnums: Indices, split: Split | None) -> Op:
+    """The results as the kernel's custom rules compute them, which is what `grad` returns."""
+
+    def transform(kernel: Kernel) -> Kernel:
+        def forward(assignment: Assignment, blocks: Arrays) -> Arrays:
+            function = of_arguments(lambda xs: kernel(assignment, xs), blocks, argnums)
+            return jax.vjp(function, *_pick(blocks, argnums))[0]
+
+        return forward
+
+    return replace(op.transformed("", transform), name=op.name, forward_split=split)
+
+
+def _tangent_op(op: Op, argnums: Indices, split: Split | None) -> Op:
+    """From the operands and the tangents of `argnums` to the tangents of the inexact results."""
+    outputs, count = inexact(op.result_types), len(op.operand_types)
+
+    def transform(kernel: Kernel) -> Kernel:
+        def tangent(assignment: Assignment, blocks: Arrays) -> Arrays:
+            function = _restricted(kernel, assignment, blocks[:count], argnums, outputs)
+            return jax.jvp(function, _pick(blocks, argnums), tuple(blocks[count:]))[1]
+
+        return tangent
+
+    operands, results = op.signature.operands, op.signature.results
+    return replace(
+        op.transformed("jvp", transform),
+        signature=replace(
+            op.signature,
+            operands=operands + _pick(operands, argnums),
+            results=_pick(results, outputs),
+        ),
+        operand_types=op.operand_types + _pick(op.operand_types, argnums),
+        result_types=_pick(op.result_types, outputs),
+        tangent_of=argnums,
+        forward_split=split,
+    )
+
+
+def _transposed_op(
+    op: Op, argnums: Indices, wanted: Indices, outputs: Indices, split: Split | None
+) -> Op:
+    """From the operands and the cotangents of results `outputs` to the cotangents of `wanted`.
+
+    It differentiates by all of `argnums`, as the forward pass did, so that JAX reuses its trace of
+    a custom forward rule.
+    """
+    count, results = len(op.operand_types), _pick(op.signature.results, outputs)
+
+    def transform(kernel: Kernel) -> Kernel:
+        def transposed(assignment: Assignment, blocks: Arrays) -> Arrays:
+            function = _restricted(kernel, assignment, blocks[:count], argnums, outputs)
+            _, pull_back = jax.vjp(function, *_pick(blocks, argnums))
+            if assignment and op.has_logsumexp:
+                pull_back = reductions.with_absorbing_zeros(pull_back)
+            pairs = zip(blocks[count:], results, strict=True)
+            pulled_back = pull_back(tuple(_scaled(ct, result, assignment) for ct, result in pairs))
+            return [pulled_back[argnums.index(index)] for index in wanted]
+
+        return transposed
+
+    return replace(
+        op.transformed("vjp", transform),
+        signature=replace(
+            op.signature,
+            operands=op.signature.operands + results,
+            results=tuple(map(op.signature.cotangent_of, _pick(op.signature.operands, wanted))),
+        ),
+        operand_types=op.operand_types + _pick(op.result_types, outputs),
+        result_types=_pick(op.operand_types, wanted),
+        forward_split=split,
+    )
+
+
+def _scaled(cotangent: jax.Array, result: Array, assignment: Assignment) -> jax.Array:
+    """Divides the cotangent of a result by the number of devices that return a copy of it."""
+    accounted = {*sum(result.spec(assignment), ()), *result.reduced_axes(assignment)}
+    copied_over = {axis for axes in assignment.values() for axis in axes} - accounted
+    return cotangent / jax.lax.axis_size(tuple(copied_over)) if copied_over else cotangent
+
+
+def _restricted(
+    kernel: Kernel, assignment: Assignment, blocks: Arrays, argnums: Indices, outputs: Indices
+) -> Callable[..., tuple[jax.Array, ...]]:
+    """The kernel as a function from the operands at `argnums` to the results at `outputs`."""
+    return of_arguments(lambda xs: _pick(kernel(assignment, xs), outputs), blocks, argnums)
+
+
+def _cotangent_sharding(aval: ShapedArray) -> NamedSharding | None:
+    """A cotangent has its operand's type. Only over Auto axes is there anything left to choose."""
+    mesh = aval.sharding.mesh
+    return None if mesh.empty or undecided_axes(mesh) else aval.sharding
+
+
+def _pick(values: Sequence[T], indices: Indices) -> tuple[T, ...]:
+    return tuple(values[index] for index in indices)

@@ -1,0 +1,110 @@
+"""Runs a call. An op with `defvjp` becomes a `jax.custom_vjp` whose passes are two more ops."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+from jax.sharding import NamedSharding
+
+from shardwise.partitioning.lowering.known_shardings import OutShardings, at_the_call
+from shardwise.partitioning.lowering.shard_map import plan_for_shard_map
+from shardwise.partitioning.planning.plan import Plan, is_allowed
+from shardwise.partitioning.tracing.cache import Cache
+from shardwise.partitioning.tracing.definition import Call
+from shardwise.partitioning.tracing.op import Op, inexact
+from shardwise.partitioning.tracing.passes import Passes
+from shardwise.partitioning.tracing.per_device import Shardings
+from shardwise.partitioning.transforms import primitive
+from shardwise.shardings.constraint import typed_as
+from shardwise.shardings.specs import Spec, to_partition_spec
+
+Arrays = Sequence[jax.Array]
+
+
+def run(call: Call, out_shardings: OutShardings) -> list[jax.Array]:
+    op, passes, end = call.op, call.passes, len(call.operands)
+    if passes is None:
+        return primitive.call(op, call.operands, out_shardings)
+    count, result_count = len(op.operand_names), len(op.result_types)
+    middle = end + len(passes.closed_by_forward)
+    argnums = inexact(op.operand_types[:count])
+
+    @jax.custom_vjp
+    def differentiable(*arrays: jax.Array) -> list[jax.Array]:
+        return primitive.call(op, arrays[:end], out_shardings)
+
+    def forward(*primals: Any) -> tuple[list[jax.Array], jax.tree_util.Partial]:
+        if any(primals[i].perturbed and i not in op.unread for i in range(count, end)):
+            raise TypeError(
+                f"The kernel of {op.name} closes over an array that is being differentiated, and "
+                "its backward kernel returns no cotangent for that. Pass the array as an operand."
+            )
+        arrays = [primal.value for primal in primals]
+        operands, avals = arrays[:count], [jax.typeof(array) for array in arrays[:count]]
+        shardings = at_the_call(op, arrays[:end], out_shardings)
+        shardings = shardings if shardings and shardings.axis_sizes else None
+        forward_op, backward_op, sources = _ops(passes, shardings)
+
+        kept: OutShardings = (None,) * (len(forward_op.result_types) - result_count)
+        like_operands: OutShardings = (None,) * len(argnums)
+        if shardings:
+            kept = _named(shardings, _residual_specs(forward_op, result_count))
+            like_operands = _named(shardings, [shardings.in_specs[index] for index in argnums])
+        results = primitive.call(forward_op, operands + arrays[end:middle], out_shardings + kept)
+        if backward_op.forward_split:  # before the backward kernel's closure can change
+            backward_op.kept_trace(backward_op.forward_split)
+        residuals = [(operands + results)[source] for source in sources]
+
+        def pull_back(residuals: Arrays, closed_over: Arrays, cotangents: Any) -> tuple[Any, ...]:
+            given = [_instantiated(cotangents[index]) for index in inexact(op.result_types)]
+            found = primitive.call(backward_op, [*residuals, *given, *closed_over], like_operands)
+            typed = {i: typed_as(x, avals[i]) for i, x in zip(argnums, found, strict=True)}
+            return tuple(map(typed.get, range(len(primals))))
+
+        return results[:result_count], jax.tree_util.Partial(pull_back, residuals, arrays[middle:])
+
+    differentiable.defvjp(forward, lambda pull_back, cts: pull_back(cts), symbolic_zeros=True)
+    return differentiable(*primitive.typed_alike(op, [*call.operands, *call.closed_over_by_passes]))
+
+
+def backward_plan(passes: Passes, shardings: Shardings) -> Plan:
+    """The backward op's plan, for cotangents that are sharded as the results are."""
+    op, count = passes.op, len(passes.op.operand_names)
+    forward_op, backward_op, sources = _ops(passes, shardings)
+    specs = [*shardings.in_specs[:count], *shardings.out_specs]
+    specs += _residual_specs(forward_op, len(op.result_types))
+    in_specs = [specs[source] for source in sources]
+    in_specs += [shardings.out_specs[index] for index in inexact(op.result_types)]
+    in_specs += [array.spec({}) for array in backward_op.signature.operands[len(in_specs) :]]
+    out_specs = tuple(specs[index] for index in inexact(op.operand_types[:count]))
+    return plan_for_shard_map(backward_op, Shardings(shardings.mesh, tuple(in_specs), out_specs))[0]
+
+
+def _ops(passes: Passes, shardings: Shardings | None) -> tuple[Op, Op, list[int]]:
+    """`passes.build`. If the shardings are known, each pass takes the op's split where it can."""
+    split = shardings and plan_for_shard_map(passes.op, shardings)[1]
+    *ops, sources = passes.build(passes.op.cache.get(("passes", split), Cache))
+    forward_op, backward_op = (
+        replace(op, forward_split=split)
+        if split and is_allowed(op.signature, split.assignment, split.mesh.shape)
+        else op
+        for op in ops
+    )
+    return forward_op, backward_op, sources
+
+
+def _residual_specs(forward_op: Op, result_count: int) -> list[Spec]:
+    """As the kernel returns them, which is how the backward kernel takes them."""
+    assignment = forward_op.forward_split.assignment if forward_op.forward_split else {}
+    return [array.spec(assignment) for array in forward_op.signature.results[result_count:]]
+
+
+def _named(shardings: Shardings, specs: Sequence[Spec]) -> OutShardings:
+    return tuple(NamedSharding(shardings.mesh, to_partition_spec(spec)) for spec in specs)
+
+
+def _instantiated(cotangent: jax.Array | SymbolicZero) -> jax.Array:
+    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent

@@ -1,0 +1,137 @@
+"""`with_rules`: a function whose custom calls and composites are partitioned by a table."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.sharding import PartitionSpec
+
+from shardwise import _compat
+from shardwise.partitioning.rule.rule import Rule
+from shardwise.partitioning.tracing.cache import Cache
+from shardwise.partitioning.tracing.fingerprint import Trace
+from shardwise.partitioning.tracing.jaxprs import evaluate
+from shardwise.partitioning.transforms.autodiff import of_arguments, with_replaced
+from shardwise.rule_tables.entries import Table
+from shardwise.rule_tables.rewriting import Rewriter, names_in
+
+
+def with_rules(
+    fn: Callable[..., Any], table: Mapping[str, str | Rule | Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Partitions the custom calls and composites in a function that you cannot or will not edit.
+
+    Finds each `jax.ffi.ffi_call` by its target and each `jax.lax.composite` by its name, also
+    inside jit, scan, while, cond, remat and both passes of a `custom_jvp` or `custom_vjp`. Those
+    that the table lists are partitioned as by `partitioned`. Where you own the call, prefer to use
+    `partitioned` there.
+
+    `fn` is traced, so it must return what it changes. Arguments that are not arrays are static. On
+    Explicit axes a listed call's result becomes split in its type, and JAX may then refuse a later
+    operation that `fn` wrote for a whole array; `jax.sharding.auto_axes` around the new function
+    avoids that.
+
+    Args:
+        fn: The function. It is not changed.
+        table: For each target or name, an entry of one of two kinds.
+
+            - A rule, for a custom call only: a string, a `Rule`, or a function that returns one
+              from the operands (each a `ShapeDtypeStruct`) and the call's attributes (as keywords).
+              The call keeps its layouts, aliases and attributes, and gets the local shapes.
+            - A `partitioned` op, which replaces the call and gets its operands, and its attributes
+              as static keywords. For a composite, make it of the composite or of its decomposition:
+              either way each device runs one composite of the same name, version and attributes.
+
+    Warns:
+        UserWarning: If an entry matches nothing. The warning lists the names that were found.
+
+    Example:
+        >>> def softmax(x):
+        ...     return jax.nn.softmax(x)
+        >>> model = jax.lax.composite(softmax, "my.softmax")
+        >>> op = sw.partitioned("b v -> b v", need_replication_factors=("v",))(softmax)
+        >>> sw.with_rules(model, {"my.softmax": op})(jnp.ones((4, 2))).shape
+        (4, 2)
+    """
+    if not callable(fn) or not isinstance(table, Mapping):
+        raise TypeError(
+            "with_rules takes a function and a mapping, such as {'target': 'i -> i'}, but got a "
+            f"{type(fn).__name__} and a {type(table).__name__}."
+        )
+    entries, executables = Table(table), Cache()
+
+    @functools.wraps(fn, updated=())
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        positions = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
+        arrays = [leaves[index] for index in positions]
+
+        def call_fn(leaves: list[Any]) -> object:
+            args, kwargs = jax.tree.unflatten(tree, leaves)
+            results = fn(*args, **kwargs)
+            _refuse_updates([leaves[i] for i in positions], jax.tree.leaves((args, kwargs)))
+            return results
+
+        closed, returned = _trace(of_arguments(call_fn, leaves, positions), arrays)
+        _warn_of_unmatched(entries, closed)
+        program = Trace(jax.make_jaxpr(lambda *xs: Rewriter(entries).run(closed, xs))(*arrays))
+
+        def jitted() -> Callable[..., list[jax.Array]]:
+            return jax.jit(functools.partial(_with_rules_applied, program.closed))
+
+        # The fingerprint leaves out custom rules, which a transformation of this call would use.
+        is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+        if program.closes_over_tracer or (is_traced and program.fingerprint.has_rules):
+            executable = jitted()
+        else:
+            static = tuple(with_replaced(leaves, dict.fromkeys(positions)))
+            key = tree, static, is_traced, tuple(program.closed.in_avals)
+            executable = executables.get(key, jitted, program.fingerprint)
+        return jax.tree.unflatten(jax.tree.structure(returned), executable(*arrays))
+
+    return rewritten
+
+
+def _with_rules_applied(closed: ClosedJaxpr, *arrays: jax.Array) -> list[jax.Array]:
+    return evaluate(closed, arrays)
+
+
+def _is_array(leaf: object) -> bool:
+    return hasattr(leaf, "dtype") and not isinstance(leaf, type)  # jnp.float32 has a dtype too
+
+
+def _refuse_updates(given: Sequence[object], leaves: Sequence[object]) -> None:
+    if not set(map(id, given)) <= set(map(id, leaves)):
+        raise ValueError(
+            "The function changes an array inside one of its arguments, as a Flax NNX module with "
+            "BatchNorm or Dropout does, and with_rules would lose the change. Wrap a function that "
+            "returns the new state: see nnx.split and nnx.merge."
+        )
+
+
+def _trace(function: Callable[..., object], arrays: Sequence[jax.Array]) -> tuple[ClosedJaxpr, Any]:
+    trace = jax.make_jaxpr(function, return_shape=True)
+    try:
+        return trace(*arrays)
+    except _compat.SHARDING_ERRORS:
+        # Explicit axes refuse what a listed op may well handle, such as a decomposition that
+        # contracts a split dimension. So trace with whole operands. `Rewriter` restores the types.
+        avals = list(map(jax.typeof, arrays))
+        if not any(aval.sharding.mesh.explicit_axes for aval in avals):
+            raise
+    return trace(*(a.update(sharding=a.sharding.update(spec=PartitionSpec())) for a in avals))
+
+
+def _warn_of_unmatched(table: Table, closed: ClosedJaxpr) -> None:
+    if table.names <= names_in(closed, derivatives=False):
+        return
+    found = names_in(closed, derivatives=True)
+    if unmatched := table.names - found:
+        warnings.warn(  # noqa: B028
+            f"The table's entries {sorted(unmatched)} match nothing. The function's custom calls "
+            f"and composites are {sorted(found)}. An operation that becomes a custom call only "
+            "when it is lowered, as jnp.linalg's do, cannot be listed."
+        )
