@@ -63,7 +63,7 @@ test-site: book
 # Without these variables, libtpu looks for a cloud metadata server.
 test-tpu-compile: $(TPU)/ready
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
-		TPU_WORKER_HOSTNAMES=localhost $(TPU)/bin/python -m pytest --optimize tests/tpu
+		TPU_WORKER_HOSTNAMES=localhost $(TPU)/bin/python -m pytest --optimize --libtpu tests/tpu
 
 # Without the second variable, JAX's plugin insists on libraries that only running needs.
 test-gpu-compile: $(GPU_COMPILE)/ready

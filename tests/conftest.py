@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--optimize", action="store_true", help="compile as fully as a user's JAX does"
     )
+    parser.addoption("--libtpu", action="store_true", help="compile tests/tpu for a TPU")
 
 
 def pytest_configure(config):

@@ -591,7 +591,7 @@ def test_the_quoted_messages_are_what_is_said(heading, reproduction):
 
 
 def test_every_quotation_has_a_reproduction():
-    assert set(QUOTED) == {*REPRODUCTIONS, "TPU"}  # which tpu/test_book.py reproduces
+    assert set(QUOTED) == {*REPRODUCTIONS, "TPU"}  # which tpu/test_book.py does, with libtpu
     assert sum(map(len, QUOTED.values())) == len(re.findall(r"^>\s*\S", PAGE, re.M))
 
 

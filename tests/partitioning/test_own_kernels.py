@@ -112,13 +112,3 @@ def test_both_pass_check():
     mesh = make_mesh(AxisType.Explicit, x=4)
     sw.check(rms_norm, X[:32], W, mesh=mesh, grad=True, reference=plain_rms_norm)
     sw.check(cross_entropy, LOGITS, LABELS, mesh=mesh, grad=True, reference=plain_cross_entropy)
-
-
-def test_the_pallas_kernels_are_lowered_for_tpu_at_the_shapes_of_a_block():
-    mesh = make_mesh(AxisType.Explicit, x=8)
-    operands = put(random(128, 256), mesh, P("x")), put(random(256), mesh, P())
-    traced = with_gradients(own_kernels.rms_norm_for_tpu).trace(*operands)
-    lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
-    calls = [line for line in lines if "@tpu_custom_call" in line]
-    assert len(calls) == 2
-    assert all("16x256xf32" in call for call in calls)

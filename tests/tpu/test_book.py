@@ -1,29 +1,32 @@
-"""What the book says about the TPU compiler."""
+"""What the book says about the TPU's compiler."""
+
+import os
+from types import SimpleNamespace
 
 import jax
 import pytest
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.experimental import topologies
+from jax.sharding import AxisType
 
-from tests.chapter_14 import FFT_FOR_TPU, compile_the_matmul
+from tests.chapters import chapter
+from tests.helpers import python_blocks
 from tests.test_errors_page import QUOTED
+from tests.tpu.cases import on_mesh
+from tests.tpu.hand_written import CASES
 
 
 def test_raw_custom_partitioning_fails_as_the_errors_page_says(tpus):
-    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=tpus)
-    rows = NamedSharding(mesh, P("x"))
-    op = custom_partitioning(lambda x: -x)
-    op.def_partition(lambda *_: (mesh, lambda x: -x, rows, (rows,)), sharding_rule="i -> i")
+    if tpus[0].platform == "cpu":
+        pytest.skip("the message is libtpu's")
+    function, _, operands, _ = CASES["a sum over k"]
     (quotation,) = QUOTED["TPU"]
     with pytest.raises(jax.errors.JaxRuntimeError, match=quotation):
-        jax.jit(op).lower(jax.ShapeDtypeStruct((64,), "float32", sharding=rows)).compile()
+        jax.jit(function).lower(*on_mesh(operands, tpus, AxisType.Auto)).compile()
 
 
-def test_the_fft_of_chapter_14():
-    assert "assert" in FFT_FOR_TPU
-    exec(FFT_FOR_TPU, {})
-
-
-def test_the_op_of_chapter_3_under_sw_jit(tpus):
-    assert compile_the_matmul(tpus).kinds == ["all-reduce"]
+def test_the_script_for_libtpu_in_chapter_14(tpus, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(topologies, "get_topology_desc", lambda *_: SimpleNamespace(devices=tpus))
+    (script,), namespace = python_blocks(chapter("14")), {}
+    exec(script, namespace)
+    assert (set(namespace["report"].kinds), namespace["report"].bytes) == ({"all-to-all"}, 15_360)

@@ -1,240 +1,110 @@
-"""Every primitive and its gradient, compiled for a v5e:2x4, with its collectives."""
+"""Every primitive and its gradient, lowered for a TPU: its collectives, and its values."""
 
-import collections
 import functools
-import math
-import re
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
 from tests.helpers import pulled_back
-from tests.partitioning.own_kernels import cross_entropy, rms_norm_for_tpu
-
-XY = ("x", "y")
-GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
-ALL_TO_ALL, PERMUTE = "all-to-all", "collective-permute"
-
-
-def array(dtype, shape, *spec):
-    return shape, dtype, P(*spec)
-
-
-def block(operand):
-    shape, dtype, spec = operand
-    axes = jax.tree.leaves(tuple(spec))
-    return (
-        math.prod(shape) * np.dtype(dtype).itemsize // math.prod({"x": 2, "y": 4}[a] for a in axes)
-    )
-
-
-def paged(q, k_pages, v_pages):
-    table = np.arange(12, dtype=np.int32).reshape(4, 3)
-    return sw.paged_attention(q, k_pages, v_pages, np.full(4, 40, np.int32), table)
+from tests.partitioning.own_kernels import rms_norm_for_tpu
+from tests.tpu.cases import (
+    CASES,
+    GATHER,
+    PENCIL,
+    PENCIL_MOVES,
+    REDUCE,
+    SPLIT_ROWS,
+    WEIGHTS,
+    WITH_SPLASH,
+    XY,
+    added,
+    block,
+    each_route,
+    on_mesh,
+)
+from tests.tpu.program import Program
 
 
-def packed(q, k, v):
-    ids = np.arange(2 * 1024, dtype=np.int32).reshape(2, 1024) // 300
-    options = {"is_causal": True, "balance": False, "logits_soft_cap": 30.0, "return_lse": True}
-    out, lse = sw.dot_product_attention(q, k, v, segment_ids=ids, **options)
-    return out * jax.nn.sigmoid(lse)[..., None]
-
-
-@sw.partitioned("i j k -> i j k", halo={"i": (2, 1), "j": 1}, boundary={"j": "edge"})
-def difference(u):
-    return u[3:, 2:] - u[:-3, :-2]
-
-
-@sw.partitioned("i j k -> i j k", result_halo={"j": (0, 11)}, boundary="zero")
-def spread(u):
-    return jnp.pad(u, [(0, 0), (0, 11), (0, 0)]) + jnp.pad(u, [(0, 0), (11, 0), (0, 0)])
-
-
-ROWS, COLUMNS = array("f4", (256, 512), "x"), array("f4", (512, 1024), None, "y")
-ALONG_K = array("f4", (256, 512), None, "y"), array("f4", (512, 1024), "y")
-SPLIT_ROWS, WEIGHTS = array("f4", (256, 512), XY), array("f4", (512,))
-PRODUCT = 256 * 1024 * 4
-SLAB, PENCIL = array("c8", (32, 64, 128), XY), array("c8", (32, 64, 128), "x", "y")
-REAL, HALF = array("f4", (32, 64, 128), "x", "y"), array("c8", (32, 64, 65), None, XY)
-LINE = array("c8", (4096,), XY)
-TOKENS = array("f4", (2, 1024, 6, 128), "x", "y")
-NARROW, IDS = array("f4", (2, 1024, 6, 64), "x", "y"), block(array("i4", (2, 1024), "x", "y"))
-ONE_FOR_EACH_QUERY = block(TOKENS) // 128
-PENCIL_MOVES = {
-    (ALL_TO_ALL, ("x",)): block(PENCIL) / 2,
-    (ALL_TO_ALL, ("y",)): block(PENCIL) * 3 / 4,
-}
-REAL_MOVES = {(ALL_TO_ALL, ("y",)): block(REAL) * 3 / 4, (ALL_TO_ALL, XY): block(HALF) * 7 / 8}
-
-
-def linear(op, operand, sent):
-    """A linear op's backward pass sends what its forward pass does."""
-    return op, [operand], sent, sent
-
-
-# The op, its operands, and the bytes by kind and axes of the forward pass and of the backward one.
-CASES = {
-    "matmul by rows and columns": (
-        sw.matmul,
-        [ROWS, COLUMNS],
-        {},
-        {(REDUCE, ("y",)): block(ROWS) * 3 / 2, (REDUCE, ("x",)): block(COLUMNS)},
-    ),
-    "matmul along k": (sw.matmul, ALONG_K, {(REDUCE, ("y",)): PRODUCT * 3 / 2}, {}),
-    "matmul with a split result": (
-        functools.partial(sw.matmul, out_sharding=P("y")),
-        ALONG_K,
-        {(SCATTER, ("y",)): PRODUCT * 3 / 4},
-        {(GATHER, ("y",)): PRODUCT * 3 / 4},
-    ),
-    "fftn of a slab": linear(sw.fftn, SLAB, {(ALL_TO_ALL, XY): block(SLAB) * 7 / 8}),
-    "fftn of pencils": linear(sw.fftn, PENCIL, PENCIL_MOVES),
-    "ifftn of pencils": linear(sw.ifftn, PENCIL, PENCIL_MOVES),
-    "fftn of a line": linear(sw.fftn, LINE, {(ALL_TO_ALL, XY): 3 * block(LINE) * 7 / 8}),
-    "rfftn": linear(sw.rfftn, REAL, REAL_MOVES),
-    "irfftn": linear(functools.partial(sw.irfftn, out_sharding=P("x", "y")), HALF, REAL_MOVES),
-    "a halo with corners": linear(
-        difference,
-        REAL,
-        {(PERMUTE, ("x",)): 3 * 16 * 128 * 4, (PERMUTE, ("y",)): 2 * (16 + 3) * 128 * 4},
-    ),
-    "a result halo wider than a block": linear(
-        spread,
-        array("f4", (32, 64, 128), None, ("y", "x")),
-        # The device two blocks on has the same place along x.
-        {(PERMUTE, XY): 32 * 8 * 128 * 4, (PERMUTE, ("y",)): 32 * 3 * 128 * 4},
-    ),
-    "attention by batch and heads": (
-        sw.dot_product_attention,
-        [
-            array(jnp.bfloat16, (2, 256, 8, 128), "x", None, "y"),
-            *[array(jnp.bfloat16, (2, 384, 4, 128), "x", None, "y")] * 2,
-        ],
-        {},
-        {},
-    ),
-    "ring attention": (
-        sw.dot_product_attention,
-        [TOKENS] * 3,
-        {(PERMUTE, ("y",)): 6 * block(TOKENS)},
-        {(PERMUTE, ("y",)): 14 * block(TOKENS)},
-    ),
-    "causal ring attention": (
-        functools.partial(sw.dot_product_attention, is_causal=True),
-        [TOKENS] * 3,
-        {(PERMUTE, ("y",)): 10 * block(TOKENS)},
-        {(PERMUTE, ("y",)): 18 * block(TOKENS) + 4 * ONE_FOR_EACH_QUERY},
-    ),
-    "packed ring attention with a cap, a sink and narrow values": (
-        packed,
-        [TOKENS, TOKENS, NARROW],
-        {(PERMUTE, ("y",)): 3 * (block(TOKENS) + block(NARROW) + IDS)},
-        {(PERMUTE, ("y",)): 7 * (block(TOKENS) + block(NARROW)) + 3 * IDS},
-    ),
-    "paged attention": (
-        paged,
-        [array("f4", (4, 16, 128), None, XY), *[array("f4", (8, 12, 32, 128), XY)] * 2],
-        {},
-        {},
-    ),
-}
-
-WITH_SPLASH = [case for case in CASES if "attention" in case and "paged" not in case]
-PASSES = {"fwd", "dq", "dkv"}
-
-
-def on_mesh(operands, devices, axis_type):
-    mesh = jax.make_mesh((2, 4), XY, (axis_type,) * 2, devices=devices)
-    return [
-        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
-        for shape, dtype, spec in operands
-    ]
-
-
-def sent(fn, operands):
-    """Adds collectives up, since a TPU sends the two parts of a complex array separately."""
-    totals = collections.Counter()
-    # At the default precision, the compiler rounds keys and values to bfloat16 before they travel.
-    with jax.default_matmul_precision("highest"):
-        report = sw.explain(fn, *operands)
-    for collective in report.collectives:
-        totals[collective.kind, collective.axes] += collective.bytes * collective.count
-    return totals
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_explicit_axes(tpus, case):
-    op, operands, forward, backward = CASES[case]
-    operands = on_mesh(operands, tpus, AxisType.Explicit)
-    assert sent(op, operands) == forward
-    assert sent(pulled_back(op), operands) - collections.Counter(forward) == backward
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_auto_axes_under_sw_jit(tpus, case):
-    op, operands, forward, backward = CASES[case]
-    operands = on_mesh(operands, tpus, AxisType.Auto)
-    assert sent(sw.jit(op), operands) == forward
-    assert sent(sw.jit(pulled_back(op)), operands) - collections.Counter(forward) == backward
-
-
-@pytest.mark.parametrize("case", WITH_SPLASH)
-def test_attention_compiles_to_splash_attention_in_both_passes(tpus, case):
+@functools.cache
+def on_one_cpu(case):
+    """The op and its gradient. It has a mesh only so that an `out_sharding` can name the axes."""
     op, operands, _, _ = CASES[case]
-    lowered = jax.jit(pulled_back(op)).lower(*on_mesh(operands, tpus, AxisType.Explicit))
-    assert set(re.findall(r"splash_mha_(fwd|dq|dkv)", lowered.compile().as_text())) == PASSES
+    types = on_mesh(operands, jax.devices("cpu"), AxisType.Auto, sizes=(1, 1))
+    both = jax.jit(pulled_back(op))
+    return lambda *arrays: both(*jax.device_put(list(arrays), [like.sharding for like in types]))
+
+
+def warns_of_auto_axes():
+    return pytest.warns(UserWarning, match=r"Auto axes on TPU.*sw\.jit")
+
+
+@each_route
+@pytest.mark.parametrize("case", CASES)
+def test_the_forward_pass(tpus, axis_type, jit, case):
+    op, operands, forward, _ = CASES[case]
+    assert Program(jit(op), on_mesh(operands, tpus, axis_type)).sent() == forward
+
+
+@each_route
+@pytest.mark.parametrize("case", CASES)
+def test_both_passes(tpus, axis_type, jit, case):
+    op, operands, *passes = CASES[case]
+    program = Program(jit(pulled_back(op)), on_mesh(operands, tpus, axis_type))
+    assert program.sent() == added(*passes)
+    if case in WITH_SPLASH:
+        assert {name.split("_")[2] for name, _ in program.pallas_kernels()} == {"fwd", "dq", "dkv"}
+    else:
+        program.assert_values(on_one_cpu(case))
 
 
 @pytest.mark.parametrize("case", ["matmul with a split result", "irfftn"])
 def test_on_auto_axes_an_out_sharding_splits_the_kernel_with_no_warning(tpus, case):
     op, operands, _, _ = CASES[case]
-    lowered = jax.jit(op).lower(*on_mesh(operands, tpus, AxisType.Auto))
-    assert "sdy.manual_computation" in lowered.as_text()
-    lowered.compile()
+    program = Program(jax.jit(op), on_mesh(operands, tpus, AxisType.Auto))
+    assert "sdy.manual_computation" in program.text
+    assert program.sent()
+    program.assert_values(lambda *arrays: on_one_cpu(case)(*arrays)[0])
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_auto_axes_compile_with_a_warning(tpus, case):
+def test_on_auto_axes_jax_jit_warns_and_is_right(tpus, case):
     op, operands, _, _ = CASES[case]
-    operands = on_mesh(operands, tpus, AxisType.Auto)
-    with pytest.warns(UserWarning, match=r"Auto axes on TPU.*sw\.jit"):
-        jax.jit(pulled_back(op)).lower(*operands).compile()
+    with warns_of_auto_axes():
+        program = Program(jax.jit(pulled_back(op)), on_mesh(operands, tpus, AxisType.Auto))
+    program.lowered.compile()
+    if case not in WITH_SPLASH:  # whose portable kernel the short ring runs, at less cost
+        program.assert_values(on_one_cpu(case))
 
 
-@pytest.mark.parametrize(
-    ("axis_type", "jit"), [(AxisType.Explicit, jax.jit), (AxisType.Auto, sw.jit)]
-)
+@each_route
 def test_a_pallas_kernel_with_a_backward_kernel(tpus, axis_type, jit):
     operands = on_mesh([SPLIT_ROWS, WEIGHTS], tpus, axis_type)
-    gradients = jit(pulled_back(rms_norm_for_tpu))
-    assert sent(gradients, operands) == {(REDUCE, XY): block(WEIGHTS) * 7 / 4}
+    program = Program(jit(pulled_back(rms_norm_for_tpu)), operands)
+    assert program.pallas_kernels() == [("forward_tile", "32x512"), ("backward_tile", "32x512")]
+    assert program.sent() == {(REDUCE, XY): block(WEIGHTS) * 7 / 4}
 
 
-def test_a_pallas_kernel_that_nothing_splits_compiles_with_a_warning(tpus):
+def test_a_pallas_kernel_that_nothing_splits_runs_whole_with_a_warning(tpus):
     operands = on_mesh([SPLIT_ROWS, WEIGHTS], tpus, AxisType.Auto)
-    with pytest.warns(UserWarning, match=r"Auto axes on TPU.*sw\.jit"):
-        assert sent(rms_norm_for_tpu, operands) == {(GATHER, XY): block(SPLIT_ROWS) * 7}
-
-
-def test_a_loss_over_a_split_vocabulary(tpus):
-    labels = array("i4", (256,), "x")
-    operands = on_mesh([array("f4", (256, 1024), "x", "y"), labels], tpus, AxisType.Explicit)
-    assert sent(cross_entropy, operands) == {(REDUCE, ("y",)): 3 * block(labels) * 3 / 2}
+    with warns_of_auto_axes():
+        program = Program(jax.jit(rms_norm_for_tpu), operands)
+    assert program.pallas_kernels() == [("forward_tile", "256x512")]
+    assert program.sent() == {(GATHER, XY): block(SPLIT_ROWS) * 7}
 
 
 def test_explicit_axes_around_one_call(tpus):
     (pencils,) = on_mesh([PENCIL], tpus, AxisType.Auto)
     transform = jax.sharding.explicit_axes(sw.fftn, in_sharding=(P("x", "y"),))
     with jax.sharding.use_abstract_mesh(pencils.sharding.mesh.abstract_mesh):
-        assert sent(transform, [pencils]) == PENCIL_MOVES
+        program = Program(jax.jit(transform), [pencils])
+    assert program.sent() == PENCIL_MOVES
+    program.assert_values(jax.numpy.fft.fftn)
 
 
-def test_one_chip_needs_no_callback_and_gets_no_warning(tpus):
-    one = NamedSharding(jax.make_mesh((1,), ("x",), (AxisType.Auto,), devices=tpus[:1]), P())
-    for op, operands, _, _ in (CASES["matmul along k"], CASES["causal ring attention"]):
-        assert not sent(op, [jax.ShapeDtypeStruct(s, t, sharding=one) for s, t, _ in operands])
+@pytest.mark.parametrize("case", ["matmul along k", "causal ring attention"])
+def test_one_chip_needs_no_callback_and_gets_no_warning(tpus, case):
+    op, operands, _, _ = CASES[case]
+    assert not Program(jax.jit(op), on_mesh(operands, tpus, AxisType.Auto, sizes=(1, 1))).sent()

@@ -1,7 +1,6 @@
 """What `sw.jit` partitions, and where."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +31,7 @@ from tests.partitioning.examples import (
     sharded_layer,
 )
 from tests.partitioning.jit.comparison import W, X, assert_like_the_callback_route
-from tests.partitioning.own_kernels import cross_entropy, plain_rms_norm, rms_norm, rms_norm_for_tpu
-from tests.tpu import test_primitives as tpu
+from tests.partitioning.own_kernels import cross_entropy, plain_rms_norm, rms_norm
 
 
 @pytest.fixture(params=[lambda: sharded_layer, layer_by_hand], ids=["partitioned", "by hand"])
@@ -200,26 +198,6 @@ def test_lowering_for_another_platform_on_an_abstract_mesh(op, auto, platform):
     text = sw.jit(op).trace(*types).lower(lowering_platforms=(platform,)).as_text()
     assert "custom_call" not in text
     assert text.count("stablehlo.all_reduce") == 1 and "tensor<6x6xf32>" in text
-
-
-@pytest.mark.parametrize("case", tpu.CASES)
-def test_every_primitive_and_its_gradient_is_lowered_for_tpu(case):
-    op, operands, _, _ = tpu.CASES[case]
-    traced = sw.jit(pulled_back(op)).trace(
-        *tpu.on_mesh(operands, jax.devices("cpu"), AxisType.Auto)
-    )
-    text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert "sdy.manual_computation" in text
-    targets = set(re.findall(r"custom_call @(\w+)", text))
-    assert targets == ({"tpu_custom_call"} if case in tpu.WITH_SPLASH else set())
-
-
-def test_a_mosaic_kernel_is_lowered_for_blocks(auto):
-    operands = put(random(64, 128), auto, P(("x", "y"))), random(128)
-    traced = sw.jit(pulled_back(rms_norm_for_tpu)).trace(*operands)
-    text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    calls = [line for line in text.splitlines() if "@tpu_custom_call" in line]
-    assert len(calls) == 2 and all(": (tensor<8x128xf32>" in call for call in calls)
 
 
 def test_export(op, operands):

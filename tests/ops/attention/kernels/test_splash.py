@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -62,7 +63,10 @@ def test_no_other_platform_traces_it(monkeypatch):
         assert not passes(sw.dot_product_attention, *operands(t=130), platform=platform)
 
 
-@pytest.mark.parametrize("setting", [jax.enable_x64(True), jax.default_matmul_precision("high")])
+@pytest.mark.parametrize(
+    "setting",
+    [jax.enable_x64(True), jax.default_matmul_precision("high"), pltpu.force_tpu_interpret_mode()],
+)
 def test_it_is_lowered_whatever_jaxs_settings(setting):
     ids = np.zeros((2, 256), np.int64), np.zeros((2, 384), np.int64)
     attend = functools.partial(sw.dot_product_attention, segment_ids=ids, logits_soft_cap=9)

@@ -1,8 +1,5 @@
 """The local kernel for TPUs: JAX's splash attention, which is written in Pallas.
 
-It has been lowered for a TPU, but not compiled for one or run on one. The suite that all the
-kernels share runs it in interpret mode.
-
 Splash attention reads its mask from tables: which tiles to compute, which tile to fetch next, and
 one integer for each query. JAX fills those in while tracing. On a ring they depend on the device,
 the step and the segment ids, so this module computes them on the device.
@@ -143,6 +140,8 @@ class SplashKernel(Kernel):
     def _for_each_sequence(
         self, run: Callable[..., Arrays], block: Block, *more: jax.Array
     ) -> Arrays:
+        from jax.experimental.pallas.tpu import force_tpu_interpret_mode
+
         def one(block: Block, *more: jax.Array) -> Arrays:
             # Pallas loops over a batch that has several tables, and otherwise extends its grid.
             if self.static_band is not None:
@@ -155,6 +154,8 @@ class SplashKernel(Kernel):
             jax.default_matmul_precision(_precision(block)),
             jax.enable_x64(False),  # splash attention's indices must be int32
             _compat.varying_axes_unchecked(),
+            # The caller's interpreter would add callbacks, for which the op declares no effect.
+            force_tpu_interpret_mode(None),  # type: ignore[arg-type]
         ):
             results = jax.vmap(one)(block, *more)
         return match_varying_axes((results, block))[0]
