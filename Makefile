@@ -2,6 +2,7 @@ PYTHON ?= python3
 CHAPTERS ?= $(sort $(wildcard book/*.ipynb))
 WORKERS ?= 2
 JAX :=
+FULL :=
 NEWEST_JAX := 0.12.2
 CUDA ?= cuda12
 BENCHMARKS ?= compile_time jit_compile_time matmul fft spectral stencil attention attention_short \
@@ -20,10 +21,13 @@ BENCH := .venv/bench-$(VERSION)
 # A chapter's cells must stay on one worker. The package's tests can be shared out more evenly.
 CHAPTER_TESTS = -m pytest -n $(WORKERS) --dist loadscope --nbval-current-env $(CHAPTERS) \
 	tests/with_flax
-PACKAGE_TESTS = -m pytest -n $(WORKERS) --dist worksteal --ignore tests/with_flax tests
+PACKAGE_TESTS = -m pytest -n $(WORKERS) --dist worksteal --ignore tests/with_flax $(FULL)
+# The engine, and the tests of what differs between versions of JAX.
+ENGINE := tests/partitioning tests/test_compat.py tests/test_platform.py tests/test_errors_page.py \
+	tests/analysis/explain
 
-.PHONY: book wheel test test-chapters test-package notebooks stamp lint test-install test-site \
-	test-tpu-compile test-gpu-compile test-gpu has-gpu bench environment clean
+.PHONY: book wheel test test-full test-chapters test-package test-engine notebooks stamp lint \
+	test-install test-site test-tpu-compile test-gpu-compile test-gpu has-gpu bench environment clean
 
 # Welcome links the wheel, and that makes Sphinx copy it into the site.
 book: wheel
@@ -33,15 +37,20 @@ book: wheel
 wheel: $(MAIN)/ready
 	$(MAIN)/bin/hatchling build --target wheel --directory dist
 
-test: test-chapters
-	$(MAIN)/bin/python $(PACKAGE_TESTS)
+test: test-chapters test-package
+
+test-full:
+	$(MAKE) test FULL=--full
 
 test-chapters: $(MAIN)/ready
 	$(MAIN)/bin/python $(CHAPTER_TESTS) $$($(MAIN)/bin/python -m scripts.chapters nbval-flag)
 
 # In an environment without Flax, which lags behind JAX.
 test-package: $(PACKAGE)/ready
-	$(PACKAGE)/bin/python $(PACKAGE_TESTS)
+	$(PACKAGE)/bin/python $(PACKAGE_TESTS) tests
+
+test-engine: $(PACKAGE)/ready
+	$(PACKAGE)/bin/python $(PACKAGE_TESTS) $(ENGINE)
 
 notebooks: $(MAIN)/ready
 	$(MAIN)/bin/python -m scripts.chapters execute $(CHAPTERS)
@@ -63,7 +72,7 @@ test-site: book
 # Without these variables, libtpu looks for a cloud metadata server.
 test-tpu-compile: $(TPU)/ready
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
-		TPU_WORKER_HOSTNAMES=localhost $(TPU)/bin/python -m pytest --optimize --libtpu tests/tpu
+		TPU_WORKER_HOSTNAMES=localhost $(TPU)/bin/python -m pytest --full --optimize --libtpu tests/tpu
 
 # Without the second variable, JAX's plugin insists on libraries that only running needs.
 test-gpu-compile: $(GPU_COMPILE)/ready
@@ -73,9 +82,10 @@ test-gpu-compile: $(GPU_COMPILE)/ready
 # JAX would otherwise give most of the GPU's memory to the first process.
 test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test-gpu: has-gpu $(GPU)/ready
-	$(GPU)/bin/python -m pytest --platform=gpu tests/test_platform.py tests/ops/attention/kernels
+	$(GPU)/bin/python -m pytest --full --platform=gpu tests/test_platform.py \
+		tests/ops/attention/kernels
 	$(GPU)/bin/python $(CHAPTER_TESTS) --nbval-lax
-	$(GPU)/bin/python $(PACKAGE_TESTS)
+	$(GPU)/bin/python $(PACKAGE_TESTS) tests
 
 has-gpu:
 	@nvidia-smi --list-gpus || { echo "make test-gpu needs an NVIDIA GPU, and found none."; exit 1; }

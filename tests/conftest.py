@@ -5,9 +5,11 @@ import pytest
 from jax.sharding import AxisType
 
 from tests.helpers import make_mesh
+from tests.selection import quick
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case of every test")
     parser.addoption("--platform", default="cpu", help="JAX's default platform: cpu or gpu")
     parser.addoption(
         "--optimize", action="store_true", help="compile as fully as a user's JAX does"
@@ -23,6 +25,14 @@ def pytest_configure(config):
         jax.config.update("jax_disable_most_optimizations", not config.getoption("optimize"))
     else:
         jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that it chooses among the tests that were asked for
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        chosen = quick(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
 
 
 def pytest_collection_finish():

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-import shardwise as sw
+from shardwise.analysis.explain.collectives import collectives_in, measure
+from shardwise.analysis.explain.hlo import Module
+from shardwise.analysis.report import Collective, Report
 
 
 def make_mesh(axis_type, **sizes):
@@ -34,9 +36,26 @@ def has_sharding(array, mesh, spec):
     return array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
 
 
+def traffic(fn, *args):
+    """What `sw.explain` reports, less the axes and the reasons.
+
+    For those, `explain` compiles an op on Auto axes anew. This reads the executable that a call of
+    `fn` under jit has left in JAX's cache.
+    """
+    compiled = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args).compile()
+    text = compiled.as_text()
+    partitions = re.search(r"num_partitions=(\d+)", text.partition("\n")[0])
+    collectives = []
+    for kind, found in collectives_in(Module(text)):
+        _, size = measure(kind, found.instruction, int(partitions[1]) if partitions else 1, [])
+        count = None if found.in_unknown_loop else found.count
+        collectives.append(Collective(kind, None, size, count, None, "", found.count))
+    return Report(collectives)
+
+
 def kinds(fn, *args):
     """The kinds of the collectives that `fn` compiles to, sorted."""
-    return sorted(collective.kind for collective in sw.explain(fn, *args).collectives)
+    return sorted(traffic(fn, *args).kinds)
 
 
 def pulled_back(function):

@@ -17,11 +17,11 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", targets: test }
-          - { python: "3.12", targets: test }
+          - { python: "3.11", targets: test-full }
+          - { python: "3.12", targets: test-full JAX=0.12.1 }
+          - { python: "3.13", targets: test-full JAX=0.11.2 }
+          - { python: "3.13", targets: test-full }
           - { python: "3.13", targets: test PYTEST_ADDOPTS=--optimize }
-          - { python: "3.13", targets: test JAX=0.11.2 }
-          - { python: "3.13", targets: test-package }
           - { python: "3.13", targets: lint book test-install }
           - { python: "3.13", targets: test-gpu-compile }
           - { python: "3.13", targets: test-tpu-compile }

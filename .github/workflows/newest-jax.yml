@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.x"
-      - run: make test-package NEWEST_JAX=999
+      - run: make test-package FULL=--full NEWEST_JAX=999
 
   # This fails while Flax lags behind JAX. Once it passes, the book's JAX can be raised.
   chapters:

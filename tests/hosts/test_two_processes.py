@@ -3,9 +3,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from scripts.versions import ROOT
 
 
+@pytest.mark.full
 def test_the_primitives_and_their_gradients_across_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = f"127.0.0.1:{unused.getsockname()[1]}"

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 import shardwise as sw
 from tests.helpers import assert_close, make_mesh, put, random, with_gradients
 
+pytestmark = pytest.mark.matrix
+
 TABLE = np.array([[4, 0, 2], [1, 3, 3]], np.int32)
 CASES = {
     "matmul": (sw.matmul, [(random(6, 16), P(None, "y")), (random(16, 10), P("y"))]),

@@ -19,6 +19,8 @@ from tests.helpers import assert_close, make_mesh, put, random, with_gradients
 from tests.partitioning import own_kernels
 from tests.partitioning.own_kernels import cross_entropy, plain_rms_norm, rms_norm
 
+pytestmark = pytest.mark.matrix
+
 LOGITS, LABELS = 5 * random(24, 40), np.random.default_rng(0).integers(0, 40, 24)
 X, W = random(64, 48), random(48)
 
@@ -108,6 +110,7 @@ def test_the_welcome_pages_softmax_for_blocks_that_are_not_whole_tiles():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.full
 def test_both_pass_check():
     mesh = make_mesh(AxisType.Explicit, x=4)
     sw.check(rms_norm, X[:32], W, mesh=mesh, grad=True, reference=plain_rms_norm)

@@ -21,7 +21,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, has_sharding, make_mesh, put, random
+from tests.helpers import assert_close, has_sharding, make_mesh, put, random, traffic
 from tests.partitioning.halo_reference import BOUNDARIES, fold, pad, spread, stencil
 from tests.partitioning.state import COPIED, IN_PLACE, NOT_COPIED, RULES, WRAPPERS
 
@@ -418,11 +418,12 @@ def test_sw_jit_gives_the_values_of_the_callbacks_and_sends_no_more(case):
         assert "CustomSPMDPartitioning" not in ours.lower(*arguments).as_text()
         outcome = ours(*arguments)
         assert_close(outcome, theirs(*arguments), tolerance=1e-11)
-        assert sw.explain(ours, *arguments).bytes <= sw.explain(theirs, *arguments).bytes
+        assert traffic(ours, *arguments).bytes <= traffic(theirs, *arguments).bytes
     if outcome:
         assert_matches_one_device(case, *outcome)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:check never split the factor")
 @examples(max(2, CASE_COUNT // 100))  # each compiles dozens of programs
 @given(cases(), st.data())

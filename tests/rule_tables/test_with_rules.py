@@ -60,6 +60,7 @@ PLACES = {
 }
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("place", PLACES)
 def test_a_lapack_call_gathers_before_and_not_after(mesh, place):
     function = PLACES[place]

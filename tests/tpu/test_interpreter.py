@@ -22,6 +22,7 @@ from tests.partitioning.own_kernels import plain_rms_norm, rms_norm_for_tpu
 from tests.tpu.cases import each_route
 
 STRICT = pltpu.InterpretParams(detect_races=True)
+QUICK = {"all but a bias and a mask", "many ragged tiles", "window", "keys in the future"}
 X, W = random(96, 128), random(128)
 
 
@@ -42,7 +43,10 @@ def interpreted(jitted, *operands):
         return jax.block_until_ready(jitted(*operands))
 
 
-@pytest.mark.parametrize("case", test_kernels.CASES)
+@pytest.mark.parametrize(
+    "case",
+    [c if c in QUICK else pytest.param(c, marks=pytest.mark.full) for c in test_kernels.CASES],
+)
 def test_splash_attention(splash, case):
     sizes, options = test_kernels.CASES[case]
     # The interpreter fails on a grid that `vmap` has extended, so this takes one sequence of many.

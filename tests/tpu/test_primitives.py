@@ -41,6 +41,7 @@ def warns_of_auto_axes():
     return pytest.warns(UserWarning, match=r"Auto axes on TPU.*sw\.jit")
 
 
+@pytest.mark.matrix
 @each_route
 @pytest.mark.parametrize("case", CASES)
 def test_the_forward_pass(tpus, axis_type, jit, case):

@@ -14,6 +14,8 @@ from shardwise.analysis.check import cases
 from shardwise.analysis.check.comparison import Expected
 from tests.helpers import make_mesh, put, random
 
+pytestmark = pytest.mark.matrix
+
 
 @pytest.fixture
 def auto():
@@ -85,7 +87,8 @@ def test_summed_padding_where_all_eight_devices_divide_the_sizes():
 
 
 def test_the_mended_hand_written_matmul_passes():
-    sw.check(hand_written_matmul(), random(8, 20), random(20, 24))
+    mesh = make_mesh(AxisType.Auto, x=4)  # which pads k
+    sw.check(hand_written_matmul(), random(8, 10), random(10, 12), mesh=mesh)
 
 
 def echoing(kernel, rule):
@@ -306,6 +309,7 @@ def test_a_fill_value_in_an_operand_hides_no_fault(pair, fill, dtype):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fill", [-1e4, -1e9])
 def test_rounding_in_wholly_masked_rows_is_not_a_fault(fill):
     bias = np.where(np.arange(96)[:, None] % 2, fill, np.zeros(128)).astype(np.float32)
@@ -386,6 +390,7 @@ def test_a_random_key_is_no_fault(axis_type, make_key):
         sw.check(step, random(6), {"key": make_key(0)})
 
 
+@pytest.mark.full
 @KEYS
 @pytest.mark.parametrize("rows", [4, 5])
 def test_a_batch_of_random_keys_is_no_fault(axis_type, make_key, rows):

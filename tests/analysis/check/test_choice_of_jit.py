@@ -18,6 +18,8 @@ from scripts.versions import ROOT
 from shardwise.partitioning.lowering import routes
 from tests.helpers import make_mesh, put, random
 
+pytestmark = pytest.mark.matrix
+
 TRUE = sw.Rule("m n -> m n", need_replication_factors=("n",))
 FALSE = sw.Rule("m n -> m n")
 
@@ -71,6 +73,7 @@ def test_a_platform_with_no_callbacks(mesh, monkeypatch):
     assert_only_the_true_rule_passes(lambda rule: sw.partitioned(rule)(running_sum), mesh)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_hand_written", [False, True])
 def test_inside_a_partly_manual_shard_map(is_hand_written):
     def mapped(rule):
@@ -84,6 +87,7 @@ def test_inside_a_partly_manual_shard_map(is_hand_written):
     assert_only_the_true_rule_passes(mapped, mesh, reference=running_sum)
 
 
+@pytest.mark.full
 def test_a_backward_kernel_that_calls_the_host(mesh):
     def with_backward(rule):
         # The forward kernel fits either rule, so only the gradient can be wrong.

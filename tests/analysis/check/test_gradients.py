@@ -9,12 +9,14 @@ from jax import lax
 import shardwise as sw
 from tests.helpers import make_mesh, random
 
+pytestmark = pytest.mark.matrix
+
 X, W = random(8, 12), random(12)
 
 
 @pytest.fixture
 def line(axis_type):
-    return make_mesh(axis_type, x=4)
+    return make_mesh(axis_type, x=2)
 
 
 def scale_op(backward, forward=lambda x, w: x * w):
@@ -76,6 +78,7 @@ def test_a_custom_vjp_that_forgets_to_sum_its_share_of_the_cotangent(line):
         sw.check(total, X, mesh=line, grad=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.complex64])
 def test_other_dtypes_keys_and_integer_results(line, dtype):
     def function(x, key, ids):

@@ -29,6 +29,8 @@ from tests.ops.attention.cases import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.matrix
+
 TOKENS = P("x", "y")
 
 

@@ -20,6 +20,8 @@ from tests.ops.attention.cases import (
     random_mask,
 )
 
+pytestmark = pytest.mark.matrix
+
 BY_HEADS = P("x", None, "y")
 
 

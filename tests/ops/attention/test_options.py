@@ -25,6 +25,8 @@ from tests.ops.attention.cases import (
     run,
 )
 
+pytestmark = pytest.mark.matrix
+
 PERMUTE, REDUCE = "collective-permute", "all-reduce"
 TOKENS = P("x", "y")
 EXPLICIT = make_mesh(AxisType.Explicit, x=2, y=4)
@@ -120,6 +122,7 @@ def test_an_eager_call_and_its_gradient_with_a_traced_scale(mesh):
     assert_close(found, run(with_sinks(dense, **ALL), arrays)[0])
 
 
+@pytest.mark.full
 def test_vmap_over_the_ids_on_the_ring(mesh):
     arrays, stack = packed(), np.stack([IDS, IDS[::-1], IDS % 2])
 
@@ -132,6 +135,7 @@ def test_vmap_over_the_ids_on_the_ring(mesh):
     assert kinds == {PERMUTE}
 
 
+@pytest.mark.full
 def test_the_first_and_second_derivatives_of_the_lse_alone(mesh):
     arrays = operands(heads=2, key_heads=1)
 
@@ -201,6 +205,7 @@ def long_operands(mesh, tokens, heads=8, key_heads=8):
     return typed(np.float32, 1, tokens, heads, 64), keys, keys, typed(np.int32, 1, tokens)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("implementation", ["cpu", "xla"])
 def test_packing_takes_little_more_memory(implementation):
     *qkv, ids = long_operands(make_mesh(AxisType.Explicit, y=8), 131072)
@@ -226,6 +231,7 @@ def test_without_balancing_a_causal_pass_sends_no_more_than_jax(axis_type):
     assert sent(sw.dot_product_attention, axis_type) > 5 * theirs
 
 
+@pytest.mark.full
 def test_the_saved_names_keep_remat_from_running_the_ring_twice(mesh):
     names = "shardwise_attention_out", "shardwise_attention_lse"
     arrays = place(operands(KEYS), mesh, TOKENS)

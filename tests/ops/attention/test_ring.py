@@ -27,6 +27,8 @@ from tests.ops.attention.cases import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.matrix
+
 PERMUTE, REDUCE = "collective-permute", "all-reduce"
 TOKENS = P("x", "y")
 LENGTHS = {

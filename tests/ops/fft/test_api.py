@@ -10,7 +10,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, has_sharding, make_mesh, put, random
+from tests.helpers import assert_close, has_sharding, make_mesh, put, random, traffic
+
+pytestmark = pytest.mark.matrix
 
 BOX = (8, 16, 24)
 XY = ("x", "y")
@@ -30,7 +32,7 @@ def run(name, mesh, shape, spec, out_sharding=None, **options):
     last = range(-len(options.get("s", shape)), 0)
     assert_close(result, getattr(np.fft, name)(values, **{"axes": last, **options}))
     assert result.dtype == (np.float32 if name == "irfftn" else np.complex64)
-    return result, sw.explain(transform, a)
+    return result, traffic(transform, a)
 
 
 def all_to_alls(report):
@@ -199,7 +201,7 @@ def test_gradient_agrees_and_sends_no_more(mesh, name, shape, spec, options):
     expected = jax.jit(partial(pull_back, reference))(values, cotangent)
     assert_close(backward(*arguments), expected)
     assert has_sharding(backward(*arguments), mesh, spec)
-    assert sw.explain(backward, *arguments).bytes <= sw.explain(forward, a).bytes
+    assert traffic(backward, *arguments).bytes <= traffic(forward, a).bytes
 
 
 def test_jvp_and_transposition(mesh):
@@ -223,7 +225,7 @@ def test_gradient_of_a_filter(mesh):
     gradient = jax.jit(jax.grad(partial(loss, sw)))
     a = put(values, mesh, P(XY))
     assert_close(gradient(a), jax.jit(jax.grad(partial(loss, jnp.fft)))(values))
-    assert all_to_alls(sw.explain(gradient, a)) == 4
+    assert all_to_alls(traffic(gradient, a)) == 4
 
 
 def test_vmap_over_a_split_dimension(mesh):

@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 import shardwise as sw
 from tests.helpers import assert_close, has_sharding, make_mesh, put, random
 
+pytestmark = pytest.mark.matrix
+
 BOX, PENCILS, XY = (8, 16, 24), P("x", "y"), ("x", "y")
 FIELD = random(*BOX)
 REAL_BLOCK, HALF_BLOCK = 8 * 16 * 24 * 4 // 8, 8 * 16 * 13 * 8 // 8

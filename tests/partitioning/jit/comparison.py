@@ -1,7 +1,7 @@
 import jax
 
 import shardwise as sw
-from tests.helpers import assert_close, random
+from tests.helpers import assert_close, random, traffic
 
 X, W = random(12, 24), random(24, 20)
 
@@ -12,5 +12,5 @@ def assert_like_the_callback_route(fn, *args, tolerance=1e-5, **options):
     assert "CustomSPMDPartitioning" not in ours.lower(*args).as_text()
     assert_close(ours(*args), theirs(*args), tolerance)
     report = sw.explain(ours, *args)
-    assert report.bytes <= sw.explain(theirs, *args).bytes
+    assert report.bytes <= traffic(theirs, *args).bytes
     return report

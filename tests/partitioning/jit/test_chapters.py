@@ -16,6 +16,8 @@ from scripts.versions import ROOT
 from shardwise.partitioning.tracing.jaxprs import equations
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize("number", ["02", "03", "04", "05", "06", "07", "09", "10", "11"])
 def test_a_chapters_hand_written_ops(number):

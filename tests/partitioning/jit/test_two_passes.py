@@ -33,6 +33,8 @@ from tests.partitioning.examples import (
 from tests.partitioning.jit.comparison import W, X, assert_like_the_callback_route
 from tests.partitioning.own_kernels import cross_entropy, plain_rms_norm, rms_norm
 
+pytestmark = pytest.mark.matrix
+
 
 @pytest.fixture(params=[lambda: sharded_layer, layer_by_hand], ids=["partitioned", "by hand"])
 def op(request):

@@ -7,7 +7,18 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, has_sharding, kinds, make_mesh, put, random, with_gradients
+from tests.helpers import (
+    assert_close,
+    has_sharding,
+    kinds,
+    make_mesh,
+    put,
+    random,
+    traffic,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.matrix
 
 
 def within_tiles(x):
@@ -30,7 +41,7 @@ def test_the_plan_keeps_the_axes_that_leave_the_most_blocks(any_mesh, maybe_jit,
     result, pull_back = maybe_jit(lambda x: jax.vjp(tiled, x))(x)
     assert_close((result, pull_back(result)), with_gradients(within_tiles)(value))
     assert has_sharding(tiled(x), any_mesh, P(("x", "y")))
-    assert sw.explain(tiled, x).bytes == tiled.plan(x).bytes
+    assert traffic(tiled, x).bytes == tiled.plan(x).bytes
 
 
 def test_the_plan_and_the_report_name_the_tile(any_mesh):

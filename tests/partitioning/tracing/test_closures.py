@@ -20,6 +20,8 @@ from tests.helpers import assert_close, kinds, make_mesh, put, random
 from tests.partitioning import state
 from tests.partitioning.state import COPIED, NOT_COPIED, WRAPPERS
 
+pytestmark = pytest.mark.matrix
+
 X = random(8, 12)
 elementwise = sw.partitioned("i j -> i j")
 

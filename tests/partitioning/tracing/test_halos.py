@@ -13,8 +13,19 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, has_sharding, kinds, make_mesh, pulled_back, put, random
+from tests.helpers import (
+    assert_close,
+    has_sharding,
+    kinds,
+    make_mesh,
+    pulled_back,
+    put,
+    random,
+    traffic,
+)
 from tests.partitioning.halo_reference import BOUNDARIES, fold, pad, spread, stencil
+
+pytestmark = pytest.mark.matrix
 
 PERMUTE = "collective-permute"
 SHAPE, PENCILS = (16, 24, 5), P("x", "y")
@@ -89,7 +100,7 @@ def test_values_and_bytes_on_a_mesh(mesh, widths, spec, boundary):
         jitted = jax.jit(op)
         assert_close(result := jitted(placed), reference(u, widths, boundaries))
         assert has_sharding(result, mesh, spec)
-        report = sw.explain(jitted, placed)
+        report = traffic(jitted, placed)
         assert {collective.kind for collective in report.collectives} == {PERMUTE}
         assert report.bytes == op.plan(placed).bytes
 
@@ -120,7 +131,7 @@ def test_two_permutes_for_each_split_dimension_carry_only_the_halo(mesh, make, j
 
 def test_a_whole_dimension_before_a_split_one_adds_no_bytes(mesh):
     u = put(random(*SHAPE), mesh, P(None, "y"))
-    assert sw.explain(smoothing(UNEVEN), u).bytes == 4 * 16 * (1 + 3) * 5
+    assert traffic(smoothing(UNEVEN), u).bytes == 4 * 16 * (1 + 3) * 5
 
 
 @pytest.mark.parametrize(
@@ -135,7 +146,7 @@ def test_a_whole_dimension_before_a_split_one_adds_no_bytes(mesh):
 def test_a_permute_for_each_block_that_the_halo_reaches(mesh, width, boundary, permutes, cells):
     op, u = smoothing([(0, 0), width, (0, 0)], boundary), put(random(*SHAPE), mesh, PENCILS)
     assert kinds(op, u) == [PERMUTE] * permutes
-    assert sw.explain(op, u).bytes == op.plan(u).bytes == 4 * 8 * cells * 5
+    assert traffic(op, u).bytes == op.plan(u).bytes == 4 * 8 * cells * 5
 
 
 def test_operands_with_different_halos_or_none(mesh, maybe_jit):
@@ -151,7 +162,7 @@ def test_operands_with_different_halos_or_none(mesh, maybe_jit):
     placed = [put(value, mesh, spec) for value, spec in zip(values, specs, strict=True)]
     expected = np.roll(a, 1, 0) * np.roll(b, -2, 0).T + c * np.roll(d, 1)
     assert_close(maybe_jit(combine)(*placed), expected)
-    assert sw.explain(combine, *placed).bytes == 4 * (3 + 2 * 4 + 1)
+    assert traffic(combine, *placed).bytes == 4 * (3 + 2 * 4 + 1)
 
 
 @pytest.mark.parametrize("boundary", BOUNDARIES)
@@ -201,7 +212,7 @@ def test_vmap_splits_its_own_dimension_beside_the_halo(mesh):
     u = random(4, 8, 12)
     placed = put(u, mesh, P("x", None, "y"))
     assert_close(jax.jit(jax.vmap(product))(placed), jax.vmap(plain_product)(u))
-    assert sw.explain(jax.vmap(product), placed).bytes == 4 * 2 * 8
+    assert traffic(jax.vmap(product), placed).bytes == 4 * 2 * 8
 
 
 def test_inside_a_shard_map_each_block_is_a_whole_array(mesh, maybe_jit):

@@ -26,6 +26,8 @@ from tests.helpers import (
 from tests.partitioning.examples import lapack_cholesky, layer, positive_definite
 from tests.partitioning.own_kernels import plain_rms_norm, rms_norm
 
+pytestmark = pytest.mark.matrix
+
 X, W = random(8, 12), random(12, 16)
 
 

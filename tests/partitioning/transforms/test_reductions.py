@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 import shardwise as sw
 from tests.helpers import assert_close, has_sharding, kinds, put, random, with_gradients
 
+pytestmark = pytest.mark.matrix
+
 FUNCTIONS = {"max": jnp.max, "min": jnp.min, "logsumexp": jax.nn.logsumexp, "sum": jnp.sum}
 each_reduction = pytest.mark.parametrize("name", ["max", "min", "logsumexp"])
 X, W = random(6, 10), random(10, 16)
@@ -51,6 +53,7 @@ def test_values_and_derivatives(any_mesh, maybe_jit, name):
     assert_close(found, everything(plain, X, W, random(6, 16)))
 
 
+@pytest.mark.full
 @each_reduction
 def test_nested_transformations(mesh, name):
     def nested(function):

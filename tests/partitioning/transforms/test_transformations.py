@@ -12,6 +12,8 @@ import shardwise as sw
 from tests.helpers import assert_close, has_sharding, kinds, make_mesh, put, random
 from tests.partitioning.examples import layer, sharded_layer
 
+pytestmark = pytest.mark.matrix
+
 X, W = random(6, 16), random(16, 10)
 
 

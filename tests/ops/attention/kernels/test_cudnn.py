@@ -17,6 +17,8 @@ from tests.ops.attention.kernels import by_keyword, stand_in
 from tests.ops.attention.kernels.gpu import cudnn_passes
 from tests.ops.attention.kernels.test_kernels import TOLERANCES, Kernel, expected
 
+pytestmark = pytest.mark.matrix
+
 BOTH = {"forward", "backward"}
 
 

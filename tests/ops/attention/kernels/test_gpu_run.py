@@ -24,6 +24,7 @@ sys.exit(pytest.main(["--platform=gpu", "-q", "-p", "no:cacheprovider", test]))
 TEST = f"{Path(__file__).with_name('test_kernels.py')}::test_matches_dense_attention[cudnn-plain]"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("platform", "capability", "has_cudnn", "status", "said"),
     [

@@ -76,7 +76,8 @@ def expected(dout, **arguments):
     return out, lse, *reference.backward(**arguments, lse=lse, delta=delta, dout=dout)
 
 
-@pytest.fixture(params=[*dispatch.KERNELS, "splash"])
+# A quick run has splash attention in tests/tpu/test_interpreter.py.
+@pytest.fixture(params=[*dispatch.KERNELS, pytest.param("splash", marks=pytest.mark.full)])
 def kernel(request, monkeypatch):
     if request.param == "splash":
         monkeypatch.setitem(dispatch.KERNELS, "splash", InterpretedSplash)
