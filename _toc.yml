@@ -49,4 +49,5 @@ parts:
       - file: book/errors
       - file: book/api
       - file: book/benchmarks
+      - file: book/changelog
       - file: book/contributing

@@ -22,7 +22,7 @@ from tests.partitioning.own_kernels import plain_rms_norm, rms_norm_for_tpu
 from tests.tpu.cases import each_route
 
 STRICT = pltpu.InterpretParams(detect_races=True)
-QUICK = {"all but a bias and a mask", "many ragged tiles", "window", "keys in the future"}
+QUICK = {"all but a bias and a mask", "many ragged tiles", "one key of each tile", "lengths"}
 X, W = random(96, 128), random(128)
 
 

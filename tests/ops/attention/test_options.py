@@ -152,6 +152,21 @@ def test_the_first_and_second_derivatives_of_the_lse_alone(mesh):
     assert_close(found, run(derivatives(dense), arrays)[0])
 
 
+@pytest.mark.parametrize("spec", [P("x"), TOKENS], ids=["one block", "ring"])
+def test_the_gradient_of_an_lse_that_a_huge_bias_has_rounded(spec):
+    bias = np.zeros((QUERIES, KEYS), np.float32)
+    bias[[3, 8]] = np.float32([[-1e9], [1e9]])
+
+    def total(bias, arrays):
+        return sw.dot_product_attention(**arrays, bias=bias, return_lse=True)[1].sum()
+
+    with jax.set_mesh(EXPLICIT):
+        found, _ = run(jax.grad(total), bias, place(operands(), EXPLICIT, spec))
+    # It is the softmax's weights, of every sequence and head. In those two rows they are equal.
+    assert_close(np.asarray(found).sum(1), np.full(QUERIES, BATCH * HEADS))
+    assert_close(np.asarray(found)[[3, 8]], np.full((2, KEYS), BATCH * HEADS / KEYS))
+
+
 def test_two_attentions_merge_into_one_even_where_a_query_sees_no_key():
     arrays = packed(QUERIES)
     of_queries, of_keys = arrays.pop("segment_ids")

@@ -132,6 +132,8 @@ CASES = {
     "many ragged tiles": ({"b": 1, "t": 601, "s": 1031, "n": 1, "k": 1, "h": 5}, {"causal": True}),
     "wide heads": ({"t": 3, "n": 6, "h": 133}, {"scale": 0.05}),
     "window": ({"t": 301, "s": 523, "h": 7}, {"window": (100, 30), "query_offset": 250}),
+    # Splash attention cuts 1,024 keys into two tiles, and these queries see keys 511 and 512.
+    "one key of each tile": ({"t": 2, "s": 1024, "h": 3}, {"window": (0, 0), "query_offset": 511}),
     "window of the past": ({}, {"window": (2**40, -20)}),
     "keys in the future": ({}, {"causal": True, "query_offset": 30, "key_offset": 100}),
     "lengths": (
