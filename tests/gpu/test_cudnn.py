@@ -15,7 +15,7 @@ import shardwise as sw
 from shardwise.analysis.explain.hlo import Module
 from shardwise.ops.attention.kernels import cudnn
 from tests.helpers import pulled_back
-from tests.tpu.test_primitives import array, on_mesh
+from tests.tpu.cases import array, on_mesh
 
 QUERY, KEY = (2, 256, 8, 64), (2, 256, 4, 64)
 FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import shardwise as sw
 from shardwise._reasons import because
 from tests.helpers import pulled_back
-from tests.tpu.test_primitives import XY, array, block, on_mesh
+from tests.tpu.cases import XY, array, block, on_mesh
 
 RING = [(i, (i + 1) % 4) for i in range(4)]
 CHAIN = RING[:-1]
