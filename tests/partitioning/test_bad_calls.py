@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import put, random
+from tests.helpers import make_mesh, put, random
 
 X, W = random(8, 12), random(12, 4)
 MATMUL = "m k, k n -> m n"
@@ -132,3 +132,20 @@ def test_an_error_about_many_operands_stays_short():
     with pytest.raises(ValueError, match="and 976 more") as caught:
         sw.partitioned("i -> i")(lambda *arrays: arrays[0])(*[W[0]] * 1000)
     assert "arrays[1] " in str(caught.value) and len(str(caught.value)) < 2000
+
+
+def test_a_size_that_divides_another_leads_to_a_compound_factor():
+    def scaled_matmul(x, w, scales):
+        return x @ (w * jnp.repeat(scales, len(w) // len(scales), axis=0))
+
+    operands = random(6, 32), random(32, 5), random(4, 5)
+    with pytest.raises(ValueError, match=r"run of 8.* write '\(k i\)' for every .* of size 32"):
+        sw.partitioned("m k, k n, k n -> m n")(scaled_matmul)(*operands)
+    advised = sw.partitioned("m (k i), (k i) n, k n -> m n", reduction_factors=("k",))
+    sw.check(advised(scaled_matmul), *operands, mesh=make_mesh(jax.sharding.AxisType.Auto, x=4))
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_other_sizes_do_not(size):
+    with pytest.raises(ValueError, match=r"dimension 0 of x\. Make the sizes agree"):
+        sw.partitioned("k, k -> k")(lambda x, y: x)(random(32), random(size))

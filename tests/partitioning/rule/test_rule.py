@@ -15,6 +15,24 @@ def test_spacing_does_not_matter():
     assert tidy != sw.Rule(tidy.spec)
 
 
+@pytest.mark.parametrize(
+    ("text", "spaced"),
+    [
+        ("...qd,...kd,...ke->...qe", "... q d, ... k d, ... k e -> ... q e"),
+        ("ij...->ji...", "i j ... -> j i ..."),
+        ("b...(hr), ...1td -> b", "b ... (h r), ...1 t d -> b"),
+    ],
+)
+def test_einsums_spelling_beside_an_ellipsis_is_refused_with_the_cure(text, spaced):
+    with pytest.raises(ValueError, match=f"with spaces: {re.escape(repr(spaced))}"):
+        sw.Rule(text)
+    assert sw.Rule(spaced).spec == spaced
+
+
+def test_one_letter_or_a_plain_name_may_touch_an_ellipsis():
+    assert sw.Rule("...d,d_in...,...d1->... out").spec == "... d, d_in ..., ... d1 -> ... out"
+
+
 def test_the_repr_rebuilds_the_rule():
     rule = sw.Rule("(h g) t, -> h t", permutation_factors="t", sizes={"g": 2})
     assert eval(repr(rule), {"Rule": sw.Rule}) == rule

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, count, zip_longest
 from typing import NamedTuple
 
 from shardwise._messages import short_repr, shorten
@@ -317,11 +317,27 @@ def _learn_sizes(known: dict[str, _Known], dims: list[_Dim]) -> list[_Dim]:
                 if f in known
             )
             pattern = unparse((tuple(map(declared_name, dim.factors)),))
-            hint = f" If the kernel is a stencil along it, give {short_repr(pattern)} a halo."
-            is_cropped = dim.is_of_result and len(dim.factors) == 1 and dim.size < product
+            taken = {*known, *(factor for other in dims for factor in other.factors)}
             raise MisfitError(
                 f"{shorten(dim.place)}, {short_repr(pattern)}, has size {dim.size}, but "
-                f"{shorten(sizes)}. Make the sizes agree, or give dimensions that differ their own "
-                f"factors.{hint * is_cropped}"
+                f"{shorten(sizes)}. {_cure_for_size(dim, product, taken)}"
             )
     return _learn_sizes(known, unsolved) if 0 < len(unsolved) < len(dims) else unsolved
+
+
+def _cure_for_size(dim: _Dim, expected: int, taken: set[str]) -> str:
+    cure = "Make the sizes agree, or give dimensions that differ their own factors."
+    factor = declared_name(dim.factors[0])
+    if len(dim.factors) > 1 or is_ellipsis(factor):
+        return cure
+    small, large = sorted([dim.size, expected])
+    if small > 1 and large % small == 0:
+        minor = next(name for name in chain("ijl", map("i{}".format, count())) if name not in taken)
+        cure = (
+            f"If each of the {small} goes with a run of {large // small}, as with block scales or "
+            f"grouped heads, write {short_repr(f'({factor} {minor})')} for every dimension of size "
+            f"{large} that is now {short_repr(factor)}. Otherwise m{cure[1:]}"
+        )
+    if dim.is_of_result and dim.size < expected:
+        cure += f" If the kernel is a stencil along it, give {short_repr(factor)} a halo."
+    return cure

@@ -1,6 +1,7 @@
 """Parses the text of a rule, such as `"... m k, k n -> ... m n"`."""
 
 import re
+import string
 
 from shardwise._messages import caret_error, check_length, short_repr
 
@@ -26,6 +27,8 @@ def parse(text: str) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
     for match in _TOKEN.finditer(text):
         token, position, array = match.group(), match.start(), sides[-1][-1]
         if match["factor"]:
+            if _is_run_on(token) and _touches_ellipsis(match):
+                raise _error(text, position, _einsum_spelling(text, token))
             if token in seen:
                 problem = f"the factor {short_repr(token)} stands twice in one array"
                 raise _error(text, position, f"{problem}. Give each dimension its own name")
@@ -68,6 +71,27 @@ def parse(text: str) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
 
 def unparse(pattern: Pattern) -> str:
     return " ".join(dim[0] if len(dim) == 1 else f"({' '.join(dim)})" for dim in pattern)
+
+
+def _is_run_on(name: str) -> bool:
+    return len(name) > 1 and name.isalpha()
+
+
+def _touches_ellipsis(name: re.Match[str]) -> bool:
+    before, after = name.string[: name.start()], name.string[name.end() :]
+    return before.rstrip(string.digits).endswith(ELLIPSIS) or after.startswith(ELLIPSIS)
+
+
+def _einsum_spelling(text: str, name: str) -> str:
+    """Read as one factor, the name would leave its other dimensions to the ellipsis, unnoticed."""
+    tokens = (match.group() for match in _TOKEN.finditer(text))
+    spaced = " ".join(" ".join(token) if _is_run_on(token) else token for token in tokens)
+    spaced = spaced.replace(" ,", ",").replace("( ", "(").replace(" )", ")")
+    return (
+        f"{short_repr(name)} touches an ellipsis, as in einsum, but here it would be one factor. "
+        f"Separate factors with spaces: {short_repr(spaced)}. If it is one name, put a space "
+        "between it and the ellipsis"
+    )
 
 
 def _unexpected(token: str) -> str:

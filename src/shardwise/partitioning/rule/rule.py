@@ -31,8 +31,9 @@ class Rule:
     undeclared factor reaches the kernel whole.
 
     Args:
-        spec: The rule, such as `"... m k, k n -> ... m n"`. Spaces and line breaks do not matter.
-            It may have up to 50,000 characters.
+        spec: The rule, such as `"... m k, k n -> ... m n"`. Unlike in `einsum`, a name may have
+            several letters, so names need spaces between them, and `"...mk"` is refused. It may
+            have up to 50,000 characters.
         reduction_factors: May be split. Each result that lacks the factor is summed across the
             devices for you. A mapping names another way to combine the blocks' results: `"sum"`,
             `"max"`, `"min"` or `"logsumexp"`, as in `{"v": "max"}`. A tuple there gives one for
@@ -41,9 +42,8 @@ class Rule:
         permutation_factors: May be split, and the kernel does the communicating, over the axes in
             `mesh_axes`. It returns a result that lacks the factor replicated. Such a factor may
             change size from operand to result. If the kernel's only collective over a mesh axis is
-            `ppermute`, that axis may also split a factor that shares no array with this one, as
-            with the keys and queries of ring attention. So permute blocks of the operands that
-            have the factor, and never partial results.
+            a `ppermute` of this factor's operands, that axis may also split a factor that shares
+            no array with this one, as with the keys and queries of ring attention.
         sizes: The sizes of factors in brackets, where the shapes do not settle them.
         multiple_of: Each factor's tile size, as in `{"m": 8}`. A block holds a whole number of
             tiles, so the factor is split fewer ways if the mesh does not allow that. The global
