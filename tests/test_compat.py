@@ -52,6 +52,18 @@ def test_xla_warnings_are_silenced_only_inside_the_block(capfd, monkeypatch):
     assert warns()
 
 
+def test_without_concrete_mesh_works_while_tracing():
+    def function(x):
+        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+        with _compat.without_concrete_mesh(), no_mesh, jax.ensure_compile_time_eval():
+            assert len(jax.numpy.arange(4).devices()) == 1
+        return x
+
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit, x=2)):
+        jax.jit(function)(1.0)
+        assert jax.sharding.get_mesh() == mesh
+
+
 def test_cudnn_is_found_only_beside_a_gpu():
     assert not _compat.has_cudnn() or jax.devices()[0].platform == "gpu"
 

@@ -557,6 +557,12 @@ def _():
     yield warned(sw.partitioned("i ->", permutation_factors="i")(lambda x: x.sum()), split_vector())
 
 
+@reproduces("One key for every block")
+def _():
+    op = sw.partitioned("i, -> i")(lambda x, key: x + jax.random.normal(key, x.shape))
+    yield raised(op, split_vector(), jax.random.key(0))
+
+
 @reproduces("A `Ref`")
 def _():
     ref = jax.new_ref(jnp.zeros(8))

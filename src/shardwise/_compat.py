@@ -13,7 +13,9 @@ import jax
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import custom_partitioning as _custom_partitioning
+from jax._src import mesh as _mesh
 from jax._src import pjit as _pjit
+from jax._src import sharding_impls as _sharding_impls
 from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lib import utils as _jaxlib_utils
@@ -190,6 +192,11 @@ def scan_operands(
 def varying_axes_unchecked() -> AbstractContextManager[None]:
     """Turns off an enclosing `shard_map`'s varying-axes check, which FFI and Pallas calls fail."""
     return _config._check_vma(False)
+
+
+def without_concrete_mesh() -> AbstractContextManager[None]:
+    """`jax.set_mesh(None)`, which JAX refuses while it traces."""
+    return _sharding_impls._internal_use_concrete_mesh(_mesh.empty_concrete_mesh)
 
 
 def is_live(array: jax.Array) -> bool:

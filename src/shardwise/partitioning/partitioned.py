@@ -74,8 +74,8 @@ def partitioned(
         **rule_options: The keyword arguments of `Rule`, for a rule that is a string.
 
     Raises:
-        ValueError: If the operands or the kernel's results do not fit the rule, or if the kernel
-            has changed since the call.
+        ValueError: If the operands or the kernel's results do not fit the rule, if the kernel
+            has changed since the call, or if it would draw the same random numbers for each block.
 
     Warns:
         UserWarning: Where Auto axes cannot be partitioned, and the kernel runs whole: on TPU,

@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, kinds, make_mesh, put, random
+from tests.helpers import assert_close, kinds, make_mesh, pulled_back, put, random
 
 A, B = random(8, 3), random(24, 3)
 pairwise = sw.partitioned("i d, j d -> i", permutation_factors="j")
@@ -43,6 +43,40 @@ def test_only_a_kernel_of_permutes_shares_an_axis(mesh, how):
     assert not set(factor_axes["i"]) & set(factor_axes["j"])
     for function in (attraction, jax.jit(attraction)):
         assert_close(function(*operands), np.tanh(A @ B.T).sum(1))
+
+
+def ring_of_blocks(a, b, axes):
+    def step(state, _):
+        total, b = state
+        return (total + jnp.tanh(a @ b.T).sum(1), to_next(b, axes)), None
+
+    return lax.scan(step, (jnp.zeros(len(a)), b), length=lax.axis_size(axes))[0][0]
+
+
+def ring_of_sums(a, b, axes):
+    """The sum depends on `a` and `b` only from the second step on."""
+    part = jnp.tanh(a @ b.T).sum(1)
+    zeros = jnp.zeros(len(a))
+    return lax.fori_loop(0, lax.axis_size(axes), lambda _, x: to_next(x, axes) + part, zeros)
+
+
+def ring_of_both_operands(a, b, axes):
+    total = 0
+    for _ in range(lax.axis_size(axes)):
+        total += jnp.tanh(a @ b.T).sum(1)
+        a, b = to_next((a, b), axes)
+    return total
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("ring", [ring_of_blocks, ring_of_sums, ring_of_both_operands])
+def test_only_a_ring_of_the_factors_own_blocks_shares_an_axis(mesh, maybe_jit, ring):
+    op = pairwise(lambda a, b, mesh_axes: ring(a, b, mesh_axes["j"]))
+    operands = put(A, mesh, P("y")), put(B, mesh, P("y"))
+    expected = pulled_back(lambda a, b: jnp.tanh(a @ b.T).sum(1))(A, B)
+    assert_close(maybe_jit(pulled_back(op))(*operands), expected)
+    is_shared = set(kinds(pulled_back(op), *operands)) == {"collective-permute"}
+    assert is_shared == (ring is ring_of_blocks)
 
 
 def test_a_backward_rule_that_gathers_does_not_share_the_rings_axis(mesh):

@@ -265,3 +265,18 @@ def test_an_exception_on_blocks_keeps_its_type_on_explicit_axes():
     op = sw.partitioned("i j -> i j")(lambda x: x / (x.shape[0] // 8) * (1 / (x.shape[0] // 8)))
     with pytest.raises(ZeroDivisionError):
         jax.jit(op)(put(X, make_mesh(AxisType.Explicit, x=2, y=4), P("x")))
+
+
+def test_a_constant_that_is_computed_while_tracing_gets_no_mesh(any_mesh, maybe_jit):
+    @sw.partitioned("i j -> i j", need_replication_factors=("j",))
+    def scaled(x):
+        with jax.ensure_compile_time_eval():
+            scales = jnp.arange(12.0) + 1
+        assert jax.typeof(scales).sharding.mesh.empty
+        return x * scales
+
+    with jax.set_mesh(any_mesh):
+        x = put(X, any_mesh, P("x"))
+        assert_close(maybe_jit(scaled)(x), X * np.arange(1, 13))
+        gradient = maybe_jit(jax.grad(lambda x: scaled(x).sum()))(x)
+    assert_close(gradient, np.ones_like(X) * np.arange(1, 13))

@@ -99,7 +99,7 @@ def trace_whole(
         ]
         return jax.tree.map(jnp.asarray, tree_kernel(assignment, values))
 
-    with context.with_settings(), jax.sharding.use_abstract_mesh(context.mesh):
+    with context.for_tracing():
         types = tuple(map(_type_of_bits, given))
         closed, returned = jax.make_jaxpr(
             lambda *blocks: call_kernel({}, blocks),
@@ -185,8 +185,12 @@ def check_local_shapes(op: Op) -> None:
     mesh = AbstractMesh(tuple(axis_sizes.values()), tuple(axis_sizes))
     split = Split.of(assignment, mesh)
     closed = attempt(op.run, op.kernel, split)
-    if not isinstance(closed, Exception):  # which may be due to the trial's sizes
-        op.checked(closed, split)
+    if isinstance(closed, Exception):  # which may be due to the trial's sizes
+        return
+    op.check_shapes(closed, split)
+    # A draw that shrinks with only some factors is right as long as XLA leaves those whole.
+    if op.repeats_of_a_draw(closed, split) >= max(split.mesh.size, 2):
+        raise op.shared_key_error()
 
 
 def _is_key(type_: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> bool:

@@ -51,6 +51,17 @@ class CallContext(NamedTuple):
                 stack.enter_context(setting(value))
             yield
 
+    @contextmanager
+    def for_tracing(self, mesh: AbstractMesh = NO_MESH) -> Iterator[None]:
+        """`with_settings`, under `mesh` alone.
+
+        A user's kernel gets none, or it would get into the types of the constants that a library
+        such as diffrax makes while it traces.
+        """
+        abstract = jax.sharding.use_abstract_mesh(mesh)
+        with self.with_settings(), _compat.without_concrete_mesh(), abstract:
+            yield
+
 
 def without_trace_caches() -> AbstractContextManager[None]:
     """Makes `jit`, `remat` and the control-flow functions run their Python functions again."""

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Effects
+from jax.extend.core import ClosedJaxpr, Effects, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
@@ -31,6 +31,7 @@ from shardwise.partitioning.tracing.context import NO_MESH, CallContext, without
 from shardwise.partitioning.tracing.fingerprint import Fingerprint, Trace
 from shardwise.partitioning.tracing.halos import fold, pad
 from shardwise.partitioning.tracing.jaxprs import evaluate
+from shardwise.partitioning.tracing.random_draws import repeats_of_a_draw, shared_key_error
 from shardwise.shardings.specs import Axes, block_shape
 
 T = TypeVar("T")
@@ -169,6 +170,12 @@ class Op:
             return self.cache.get(split, lambda: self._transform(known, split), known.fingerprint)
         return self._trace_guarded(split)
 
+    def declared_kernel(self, split: Split) -> tuple["Op", Jaxpr]:
+        """The op without its transformations, and its jaxpr for the blocks of `split`."""
+        if self.source:
+            return self.source[0].declared_kernel(self._split_of_source(split))
+        return self, self.trace(split).closed.jaxpr
+
     def kept_trace(self, split: Split) -> Trace:
         """`trace`, for a split that is known at the call. Derived ops will transform this jaxpr."""
         self.traces[split] = trace = self.trace(split)
@@ -194,13 +201,17 @@ class Op:
                 raise self._stale()
 
     def make_jaxpr(
-        self, function: Callable[..., Sequence[jax.Array]], shapes: Sequence[Shape], split: Split
+        self,
+        function: Callable[..., Sequence[jax.Array]],
+        shapes: Sequence[Shape],
+        split: Split,
+        sees_mesh: bool = True,
     ) -> ClosedJaxpr:
         """Traces `function` on blocks of the operands, in the context of the call."""
         blocks = [x.update(shape=s) for x, s in zip(self.operand_types, shapes, strict=True)]
         mesh = split.mesh if split.mesh.manual_axes else self.context.mesh
         axes = dict(self.context.named_axes) | dict(split.mesh.shape)
-        with self.context.with_settings(), jax.sharding.use_abstract_mesh(mesh):
+        with self.context.for_tracing(mesh if sees_mesh else NO_MESH):
             return jax.make_jaxpr(function, axis_env=list(axes.items()))(*blocks)
 
     def run(self, kernel: Kernel, split: Split) -> ClosedJaxpr:
@@ -218,10 +229,27 @@ class Op:
                 raise
 
         shapes = list(map(split.kernel_shape, self.signature.operands))
-        return self.make_jaxpr(on_blocks, shapes, split)
+        return self.make_jaxpr(on_blocks, shapes, split, sees_mesh=self.is_builtin)
 
     def checked(self, closed: ClosedJaxpr, split: Split) -> Trace:
-        """Raises unless the results are the blocks that the rule implies."""
+        """Raises unless the results are the blocks that the rule implies, with their own draws."""
+        self.check_shapes(closed, split)
+        trace = Trace(closed)
+        if self.repeats_of_a_draw(trace.closed, split) > 1:
+            raise self.shared_key_error()
+        return trace
+
+    def repeats_of_a_draw(self, closed: ClosedJaxpr, split: Split) -> float:
+        if self.is_builtin or not split.factor_axes:
+            return 1
+        axes = [sum(operand.spec(split.assignment), ()) for operand in self.signature.operands]
+        return repeats_of_a_draw(self.whole.closed.jaxpr, closed.jaxpr, axes, split.mesh.shape)
+
+    def shared_key_error(self) -> ValueError:
+        named = (factor for factor, _ in self.signature.splittable if "#" not in factor)
+        return shared_key_error(self.declared_name, next(named, "rows"))
+
+    def check_shapes(self, closed: ClosedJaxpr, split: Split) -> None:
         found = [(aval.shape, str(aval.dtype)) for aval in closed.out_avals]
         expected = [
             (split.kernel_shape(y), str(type_.dtype))
@@ -243,10 +271,9 @@ class Op:
                 "Take each shape from the blocks' shapes, check that each pattern names the right "
                 "factors, or put those that cannot be split in need_replication_factors."
             )
-        return Trace(closed)
 
     def _about_halos(self, result: Array, expected: Shape, found: Shape) -> str:
-        """A further sentence for `checked`, if a dimension of the wrong size has a halo."""
+        """A further sentence for `check_shapes`, if a dimension of the wrong size has a halo."""
         operand_halos = [operand.halos for operand in self.signature.operands]
         interior = result.padded(expected, sign=-1)
         for dim, size, right, given in zip(result.dims, interior, expected, found, strict=False):

@@ -19,8 +19,9 @@ from jax.sharding import AbstractMesh, Mesh
 from shardwise import _compat
 from shardwise._reasons import because
 from shardwise.partitioning.planning.plan import Plan, Transfer, make_plan
-from shardwise.partitioning.rule.signature import Assignment, Signature, declared_name
+from shardwise.partitioning.rule.signature import Assignment, Factor, Signature, declared_name
 from shardwise.partitioning.tracing.collectives import permute_in_mesh_order, reshard
+from shardwise.partitioning.tracing.dependencies import dependencies
 from shardwise.partitioning.tracing.fingerprint import Trace
 from shardwise.partitioning.tracing.halos import fold, pad
 from shardwise.partitioning.tracing.jaxprs import edited, evaluate, primitives_by_axis
@@ -59,7 +60,7 @@ def choose_plan(
     forward = op.forward_split
     is_same_mesh = forward and forward.mesh.shape_tuple == mesh.shape_tuple
     plan, split = planned(op.signature, forward.assignment if forward and is_same_mesh else None)
-    if op.is_builtin or _only_permutes_over_shared_axes(trace, split):
+    if op.is_builtin or _may_share_axes(op, trace, split):
         return plan, split
     return planned(replace(op.signature, may_share_axes=frozenset()), None)
 
@@ -134,19 +135,32 @@ def partitioned_or_whole(
     return per_device_jaxpr(op, shardings, plan, split._replace(mesh=mesh), traced)
 
 
-def _only_permutes_over_shared_axes(trace: Callable[[Split], Trace], split: Split) -> bool:
+def _may_share_axes(op: Op, trace: Callable[[Split], Trace], split: Split) -> bool:
     """A ring of keys is right when its axis also splits the queries.
 
-    Any other collective would combine different queries. So might a custom call that communicates,
-    which is why a kernel with no permute does not pass either.
+    Any other collective would combine different queries, as would a ring of partial results. So
+    might a custom call that communicates, which is why a kernel with no permute does not pass.
     """
-    shared = {
-        axis
-        for (_, axes), (_, other_axes) in combinations(split.factor_axes, 2)
+    pairs = [
+        ({factor, other}, axis)
+        for (factor, axes), (other, other_axes) in combinations(split.factor_axes, 2)
         for axis in set(axes) & set(other_axes)
-    }
-    used = primitives_by_axis(trace(split).closed.jaxpr) if shared else {}
-    return all(used.get(axis, set()) - {"axis_index"} == {"ppermute"} for axis in shared)
+    ]
+    if not pairs:
+        return True
+    used = primitives_by_axis(trace(split).closed.jaxpr)
+    if any(used.get(axis, set()) - {"axis_index"} != {"ppermute"} for _, axis in pairs):
+        return False
+    # A right ring's gradient does pass on sums, so it is the declared kernel that decides.
+    declared, jaxpr = op.declared_kernel(split) if op.source else (op, trace(split).closed.jaxpr)
+    factors = (operand.factors for operand in declared.signature.operands)
+    carried = (
+        {label.name for label in labels if isinstance(label, Factor)} & pair
+        for equation, labels in dependencies(jaxpr, factors)
+        for pair, axis in pairs
+        if equation.primitive.name == "ppermute" and axis in equation.params["axis_name"]
+    )
+    return all(len(names) < 2 and names <= op.signature.permuted for names in carried)
 
 
 def _warn_of_unused_axes(op: Op, trace: Trace, split: Split) -> None:
