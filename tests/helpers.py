@@ -40,7 +40,7 @@ def traffic(fn, *args):
     """What `sw.explain` reports, less the axes and the reasons.
 
     For those, `explain` compiles an op on Auto axes anew. This reads the executable that a call of
-    `fn` under jit has left in JAX's cache.
+    `fn` under jit has left in JAX's cache, in which the CPU's compiler has widened bfloat16.
     """
     compiled = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args).compile()
     text = compiled.as_text()

@@ -24,10 +24,13 @@ def explain(fn: Callable[..., Any], *args: Any) -> Report:
     Bytes are those that one device sends, by the ring model: for g devices and a local buffer of
     n bytes, an all-gather sends n(g-1), a reduce-scatter or an all-to-all n(g-1)/g, an all-reduce
     2n(g-1)/g, and a permute, a send or a broadcast n. A ragged all-to-all, whose sizes are data,
-    counts as an all-to-all of its whole buffer. They are a model of traffic, not of time.
-    Communication inside a kernel, such as a Pallas remote copy, is not seen. A function with
-    custom-partitioned ops on Auto axes is compiled anew on each call, as is any function while the
-    persistent cache is on. Several threads may call it, and they compile one at a time.
+    counts as an all-to-all of its whole buffer. They are a model of traffic, not of time. They
+    count the program's own dtypes, although the CPU's compiler widens bfloat16 and 8-bit floats.
+    Communication inside a kernel, such as a Pallas remote copy, is not seen.
+
+    A function with such floats on a CPU, or with custom-partitioned ops on Auto axes, is compiled
+    anew on each call, as is any function while the persistent cache is on. Several threads may
+    call it, and they compile one at a time.
 
     Args:
         fn: Any JAX function, plain or under `jax.jit` or `sw.jit`. Jit it yourself to give it
@@ -48,9 +51,9 @@ def explain(fn: Callable[..., Any], *args: Any) -> Report:
     reasons = Reasons(compilation)
     collectives = []
     for kind, occurrence in collectives_in(compilation.module):
-        axes, size = measure(
-            kind, occurrence.instruction, compilation.n_devices, compilation.meshes
-        )
+        instruction, meshes = occurrence.instruction, compilation.meshes
+        payload_bytes = compilation.payloads.get(instruction)
+        axes, size = measure(kind, instruction, compilation.n_devices, meshes, payload_bytes)
         reason, source = reasons.of(kind, occurrence)
         reason = "; ".join([reason, *_caveats(occurrence, size)])
         count = None if occurrence.in_unknown_loop else occurrence.count

@@ -38,9 +38,13 @@ def groups_text(instruction: Instruction) -> str | None:
     return instruction.find(r", (?:replica_groups|source_target_pairs)=(.*)")
 
 
+def printed_groups(collective: Instruction) -> str:
+    """The groups or pairs, without the attributes that follow them."""
+    return re.sub(r", (?!device_ids)\w+=.*", "", groups_text(collective) or "")
+
+
 def same_groups(a: Instruction, b: Instruction) -> bool:
-    """Whether two collectives print the same groups or pairs."""
-    return len({re.sub(r", (?!device_ids)\w+=.*", "", groups_text(i) or "") for i in (a, b)}) == 1
+    return printed_groups(a) == printed_groups(b)
 
 
 def collectives_in(module: Module) -> Iterator[tuple[str, Occurrence]]:
@@ -62,9 +66,16 @@ def collectives_in(module: Module) -> Iterator[tuple[str, Occurrence]]:
 
 
 def measure(
-    kind: str, instruction: Instruction, n_devices: int, meshes: Sequence[Mapping[str, int]]
+    kind: str,
+    instruction: Instruction,
+    n_devices: int,
+    meshes: Sequence[Mapping[str, int]],
+    payload_bytes: int | None = None,
 ) -> tuple[tuple[str, ...] | None, int | None]:
-    """A collective's mesh axes and the bytes that one device sends, each None if unreadable."""
+    """A collective's mesh axes and the bytes that one device sends, each None if unreadable.
+
+    `payload_bytes` stands in for the size of its operands.
+    """
     is_permute = kind in _PAIRWISE
     axes = None
     try:
@@ -72,13 +83,13 @@ def measure(
         axes = axes_of(groups, meshes, is_permute) if meshes else None
         if is_permute and all(source == target for source, target in groups):
             return axes, 0
-        size = sum(operand.bytes for operand in _payload(kind, instruction))
+        size = payload_bytes or sum(operand.bytes for operand in payload(kind, instruction))
         return axes, _RING_MODEL[kind](size, max(map(len, groups)))
     except (ValueError, LookupError):
         return axes, None
 
 
-def _payload(kind: str, instruction: Instruction) -> list[Instruction]:
+def payload(kind: str, instruction: Instruction) -> list[Instruction]:
     """The operands that travel, which a token, an output buffer, offsets and a root do not."""
     if kind in ("send", "ragged-all-to-all"):
         return instruction.operands[:1]

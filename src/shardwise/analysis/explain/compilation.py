@@ -14,12 +14,14 @@ import jax
 from jax.sharding import NamedSharding
 
 from shardwise import _compat
-from shardwise.analysis.explain.hlo import Module
+from shardwise.analysis.explain.hlo import Instruction, Module
 from shardwise.analysis.explain.partition_log import logging_partition_calls
+from shardwise.analysis.explain.widening import WIDENED_DTYPE, payloads_before_widening
 
 # JAX caches a lowering, so threads that explain one function share its callbacks and its module.
 _LOCK = threading.RLock()
 _MLIR_AXIS = r'"((?:[^"\\]|\\.)*)"=(\d+)'
+_NARROW_TENSOR = rf"tensor<(?:\d+x)*(?:{WIDENED_DTYPE})"
 
 
 class Compilation:
@@ -27,8 +29,10 @@ class Compilation:
 
     Attributes:
         module: The program as it will run.
-        partitioned: The program just after XLA's SPMD partitioner, if it has `partition` callbacks.
+        partitioned: The program just after XLA's SPMD partitioner, if it has `partition` callbacks
+            or a dtype that the compiler widens.
         log: What those callbacks received and returned.
+        payloads: The bytes in each collective's operands, if the compiler may have widened them.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[object]):
@@ -48,7 +52,8 @@ class Compilation:
         callback_infos = _compat.partition_holders(self._lowered)
         with _LOCK, logging_partition_calls(callback_infos) as self.log:
             self._stablehlo: str = self._lowered.as_text()
-            if callback_infos:
+            is_widened = self._is_for_cpu() and re.search(_NARROW_TENSOR, self._stablehlo)
+            if callback_infos or is_widened:
                 self._compiled = self._compile_with_dump()
             elif jax.config.jax_compilation_cache_dir:
                 # A cached executable may hold the source lines of another, equal program.
@@ -61,6 +66,12 @@ class Compilation:
         self.module = Module(text)
         counts = re.findall(r"(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0])
         self.n_devices = math.prod(map(int, counts))
+        self.payloads: Mapping[Instruction, int] = {}
+        if is_widened and self.partitioned:
+            self.payloads = payloads_before_widening(self.module, self.partitioned)
+
+    def _is_for_cpu(self) -> bool:
+        return any(device.platform == "cpu" for device in _compat.devices_of(self._lowered) or ())
 
     def _compile_with_dump(self) -> jax.stages.Compiled:
         with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ from functools import cached_property
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
 _NAME = re.compile(r"%([\w.-]+)")
+_OPERAND = re.compile(r"%([\w.-]+)(?:#(\d+))?")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([^\]]*)\]")
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 # XLA prints the mesh axes of replica groups unescaped, so a name may hold anything but a quote.
@@ -87,6 +88,13 @@ class Instruction:
         )
 
 
+def _element(of: Instruction, index: int) -> Instruction:
+    """The `get-tuple-element` that newer dumps shorten to `%tuple#index`."""
+    shape = re.findall(r"\w+\[[^\]]*\]", of.shape)[index]
+    of.users.append(Instruction("", shape, "get-tuple-element", [of], f", index={index}"))
+    return of.users[-1]
+
+
 def _bits(dtype: str) -> int:
     width = re.search(r"\d+", dtype)
     return int(width[0]) if width else 8
@@ -124,7 +132,11 @@ class Module:
             elif match := _INSTRUCTION.match(line):
                 name, shape, opcode, rest = match.groups()
                 arguments, attributes = _split_at_closing_bracket(rest)
-                operands = [known[n] for n in _NAME.findall(arguments) if n in known]
+                operands = [
+                    _element(known[n], int(index)) if index else known[n]
+                    for n, index in _OPERAND.findall(arguments)
+                    if n in known
+                ]
                 known[name] = Instruction(name, shape, opcode, operands, attributes)
                 if opcode in ("parameter", "constant") and re.fullmatch(r"-?\d+", arguments):
                     known[name].number = int(arguments)

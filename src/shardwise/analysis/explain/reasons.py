@@ -139,11 +139,12 @@ class Reasons:
         shapes = [operand.dimensions for operand in consumer.operands]
         if shapes not in self._compilation.global_operand_shapes(target):
             return None
-        also = ", or with sw.with_rules if the code is not yours"
-        return (
-            f"the custom call {target} runs at global shape on every device. Give it a rule with "
-            f"sw.partitioned{also if consumer.primitive == 'ffi_call' else ''}"
-        )
+        advice = "Give it a rule with sw.partitioned"
+        if consumer.primitive not in ("", "pallas_call"):
+            advice += ", or with sw.with_rules if the code is not yours"
+            if consumer.primitive != "ffi_call":
+                advice += f". Its key in the table is {consumer.primitive!r}"
+        return f"the custom call {target} runs at global shape on every device. {advice}"
 
     def _source(self, *candidates: Instruction) -> str | None:
         lines = (users_line(self._compilation.module.stack(c)) for c in candidates)
