@@ -43,11 +43,11 @@ def with_a_side_effect(rows):
     return running_sum(rows)
 
 
-def by_hand(rule, kernel):
+def by_hand(rule, kernel, lower_fn=None):
     def partition(mesh, operands, result):
         m, n = operands[0].sharding.spec
         sharding = NamedSharding(mesh, P(m, None if rule is TRUE else n))
-        return mesh, kernel, sharding, (sharding,)
+        return mesh, lower_fn or kernel, sharding, (sharding,)
 
     op = custom_partitioning(kernel)
     op.def_partition(partition, sharding_rule="m n -> m n")
@@ -111,9 +111,11 @@ def check_hand_written_ops():
         assert_only_the_true_rule_passes(
             lambda rule, w=wrap: w(sw.jit(by_hand(rule, on_the_host))), mesh
         )
+    for kernels in [(on_the_host,), (running_sum, on_the_host), (running_sum, with_a_side_effect)]:
+        assert_only_the_true_rule_passes(lambda rule, k=kernels: by_hand(rule, *k), mesh)
 
 
-def test_a_hand_written_op_under_sw_jit():
+def test_a_hand_written_op_that_calls_the_host():
     """In a process of its own, since these ops crash it if they go through `jax.jit`."""
     program = (
         "import jax; jax.config.update('jax_num_cpu_devices', 8)\n"

@@ -4,18 +4,25 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh
 
-from shardwise.analysis.check.cases import Case, ShapesOnMesh, choose, unsplit
+from shardwise.analysis.check.cases import Case, ShapesOnMesh, a_few, choose, unsplit
 from shardwise.analysis.check.comparison import Expected
-from shardwise.analysis.check.function_under_test import FunctionUnderTest, GradientUnderTest
-from shardwise.analysis.check.precision import is_narrow
-from shardwise.analysis.check.rule_advice import halo_advice, tile_warnings
-from shardwise.shardings.specs import prime_factors, to_partition_spec
+from shardwise.analysis.check.function_under_test import (
+    PADDING_VALUES,
+    FunctionUnderTest,
+    GradientUnderTest,
+    Run,
+)
+from shardwise.analysis.check.inspection import halo_advice, may_not_end, tile_warnings
+from shardwise.analysis.check.meshes import Meshes, choose_meshes
+from shardwise.analysis.check.precision import eps, is_narrow
+from shardwise.analysis.check.probes import Probe, Verdict, may_drop_nan, probes
+from shardwise.shardings.specs import to_partition_spec
 
 Outcome = str | Exception | None  # what is wrong, why it failed to run, or None if it is right
 Reference = Callable[..., Any] | None
@@ -41,18 +48,23 @@ def check(
     It is to partitioning what `jax.test_util.check_grads` is to derivatives. Use it on any op with
     a rule or a `partition` callback, since JAX trusts both and an eager call exercises neither.
 
-    It compiles at most 64 shardings, the same ones on every run, and a few more to simplify one
-    that fails. They split each dimension alone, dimensions that may belong together, operands in
-    ways that disagree, and two dimensions at once. They also split different dimensions of two
-    operands over one mesh axis: a ring must then pass on blocks of an operand, since partial sums
-    belong to other rows on the next device. On Auto axes they also ask for split results, and
-    split operands unevenly, with NaN and then other numbers in the padding. On Explicit axes it
-    skips a sharding that JAX's types refuse. A pass is evidence, not proof: give it small arrays
-    of random values, whose sizes all differ and mostly divide by the mesh's.
+    It compiles at most 64 shardings, six on each further mesh, and a few more to simplify one that
+    fails. They are the same on every run. They split each dimension alone, dimensions that may
+    belong together, operands in ways that disagree, and two dimensions at once. They also split
+    different dimensions of two operands over one mesh axis, as a ring does. On Auto axes they also
+    ask for split results, and split operands unevenly, with NaN and then other numbers in the
+    padding. On Explicit axes it skips a sharding that JAX's types refuse. A pass is evidence, not
+    proof: give it small arrays of random values, whose sizes all differ and mostly divide by the
+    mesh's.
 
-    It compiles with `jax.jit`. It uses `sw.jit` if `fn` calls a function under `sw.jit`, or has a
-    Shardwise op that `jax.jit` cannot partition over Auto axes, as on a TPU or with a host
-    callback. For a hand-written op on a TPU or with a host callback, pass `sw.jit(op)` as `fn`.
+    It then runs those shardings with the float operands scaled up, as zeros, and with one NaN. That
+    finds a threshold, a constant that each device adds, and a guard against NaN. There it compares
+    only finite floats and booleans, away from any tie or jump, and no gradient. A function with a
+    `while_loop` gets only your values, since on others it might never end.
+
+    It compiles with `jax.jit`. It uses `sw.jit` if `fn` calls a function under `sw.jit`, or has an
+    op that needs it: any with a host callback, or a Shardwise op on a TPU. Your program needs
+    `sw.jit` then too. For a hand-written op on a TPU, pass `sw.jit(op)` as `fn`.
 
     Integers must match exactly. A float may be off by about 7e-5 of its size in float32, 5e-2 in
     bfloat16 and 4e-10 in float64, and by more where terms cancel. A mask's large fill value does
@@ -65,9 +77,11 @@ def check(
         *args: Its arguments. Arrays, also inside pytrees and of random keys, are split; their own
             shardings do not matter. Everything else is passed as it is.
         mesh: The mesh to split over. By default it is the one set with `jax.set_mesh`, or else an
-            argument's. Failing both, `check` makes Auto meshes with axes "x" and "y": one of all
-            the devices, and one of three, which splits most sizes unevenly. On a mesh of yours,
-            padding is tested only in dimensions that the mesh does not divide.
+            argument's. Failing both, `check` makes Auto meshes with axes "x" and "y": one of up to
+            eight devices, one of all, and one of three, which splits most sizes unevenly. On a mesh
+            of yours, padding is tested only in dimensions that the mesh does not divide. Unless
+            you pass `mesh`, it adds meshes so that each dimension is split evenly at least three
+            ways, where its size allows. Two devices cannot show a ring that turns the wrong way.
         reference: Computes the right results from `args`. By default, `fn` on one device.
         grad: Once the values pass, also compare the gradient of each float array in `args`, for
             random cotangents, and the results as `jax.vjp` computes them. A backward kernel that
@@ -94,29 +108,40 @@ def check(
         ...
     """
     function = FunctionUnderTest(fn, args)
-    meshes = _meshes(mesh, args)
+    meshes = choose_meshes(mesh, args, [size for x in function.types for size in x.shape])
     if grad:
         gradient = GradientUnderTest(fn, args)
         function.name = f"The value of {gradient.function_name}"
-    _check(function, reference, meshes)
+    comparison, cases = _check(function, reference, meshes)
+    # These two trace `fn` on unsplit operands, which a `shard_map` in `fn` may refuse.
+    main = comparison.meshes[cases[0].setup]
+    if _result_or_error(may_not_end, function, main) is False:
+        comparison.raise_for_probes(cases)
     if grad:
         _check(gradient, reference, meshes)
-    # `tile_warnings` traces `fn` on unsplit operands, which a `shard_map` in `fn` may refuse.
-    texts = _result_or_error(tile_warnings, function, meshes)
+    texts = _result_or_error(tile_warnings, function, [main, *meshes.uneven])
     if not isinstance(texts, Exception):
         for text in texts:
             warnings.warn(text, stacklevel=2)
 
 
-def _check(function: FunctionUnderTest, reference: Reference, meshes: Sequence[Mesh]) -> None:
+def _check(
+    function: FunctionUnderTest, reference: Reference, meshes: Meshes
+) -> tuple["_Comparison", list[Case]]:
+    """Returns the most precise comparison that could be made, and the cases that ran."""
     comparison = _Comparison(function, reference, meshes)
-    main, *others = comparison.meshes
+
     # A function that is tied to one mesh cannot run on another, and is not wrong for that.
-    cases = choose([main, *(setup for setup in others if not comparison.fails(unsplit(setup)))])
-    comparison.raise_for_simplest(cases, comparison.is_wrong)
+    def usable(meshes: Sequence[Mesh]) -> list[ShapesOnMesh]:
+        return [s for s in map(comparison.setup, meshes) if not comparison.fails(unsplit(s))]
+
+    main, *larger = usable(meshes.main) or [comparison.setup(meshes.main[0])]
+    cases = choose([main, *usable(meshes.uneven)])
+    further = [case for setup in usable(meshes.fitted) + larger for case in a_few(setup)]
+    comparison.raise_for_simplest(cases + further, comparison.is_wrong)
     comparison.raise_for_simplest(cases, comparison.fails)
 
-    ran = [case for case in cases if comparison.outcome(case) is None]
+    ran = [case for case in cases + further if comparison.outcome(case) is None]
     if not any(array < main.n_operands for case in ran for array, _ in case.splits):
         refusals = (e for e in map(comparison.outcome, cases) if isinstance(e, Exception))
         raise ValueError(
@@ -125,26 +150,39 @@ def _check(function: FunctionUnderTest, reference: Reference, meshes: Sequence[M
             "whose sizes the mesh divides; or, if JAX's types refuse every split, an Auto mesh."
         ) from next(refusals, None)
 
-    with jax.default_matmul_precision("highest"):  # or accelerators multiply in fewer bits
-        for variant in _more_precise_variants(comparison, reference):
-            precise = _result_or_error(_Comparison, *variant, meshes)
-            if isinstance(precise, _Comparison) and precise.outcome(unsplit(main)) is None:
-                precise.raise_for_simplest(ran, precise.is_wrong)
-                return
+    for variant in _more_precise_variants(comparison, reference):
+        precise = _result_or_error(_Comparison, *variant, meshes, "highest")
+        if isinstance(precise, _Comparison) and precise.outcome(unsplit(main)) is None:
+            precise.raise_for_simplest(ran, precise.is_wrong)
+            return precise, [case for case in ran if precise.outcome(case) is None]
+    return comparison, ran
 
 
 class _Comparison:
-    """Runs cases, each at most once, and compares their results with the expected ones."""
+    """Compiles cases, each at most once, and compares their results with the expected ones.
 
-    def __init__(self, function: FunctionUnderTest, reference: Reference, meshes: Sequence[Mesh]):
-        self.function = function
-        self.expected = _expected(function, reference, meshes[0])
-        self.meshes = {_shapes_on_mesh(function, self.expected, mesh): mesh for mesh in meshes}
+    `precision` is that of matmuls, which accelerators compute in fewer bits by default.
+    """
+
+    def __init__(
+        self,
+        function: FunctionUnderTest,
+        reference: Reference,
+        meshes: Meshes,
+        precision: str | None = None,
+    ):
+        self.function, self._has_reference = function, reference is not None
+        self._precision = precision or jax.default_matmul_precision.value
+        self.expected = _expected(function, reference, meshes.main[0], self._precision)
+        self.meshes = {self.setup(mesh): mesh for mesh in itertools.chain(*meshes)}
+        self._compiled = functools.cache(self._compile)
         self.outcome = functools.cache(functools.partial(_result_or_error, self._difference))
 
-    def _difference(self, case: Case) -> str | None:
-        runs = self.function.run(case, self.meshes[case.setup])
-        return next(filter(None, itertools.starmap(self.expected.difference, runs)), None)
+    def setup(self, mesh: Mesh) -> ShapesOnMesh:
+        is_auto = not mesh.explicit_axes
+        shapes = tuple(x.shape for x in self.function.types)
+        shapes += tuple(x.shape for x in self.expected.results if is_auto)
+        return ShapesOnMesh(shapes, len(self.function.types), tuple(mesh.shape.items()), is_auto)
 
     def is_wrong(self, case: Case) -> bool:
         return isinstance(self.outcome(case), str)
@@ -154,15 +192,57 @@ class _Comparison:
         return isinstance(error, Exception) and not _is_refusal(error, self.meshes[case.setup])
 
     def raise_for_simplest(self, cases: Sequence[Case], is_bad: Callable[[Case], bool]) -> None:
-        if bad := next(filter(is_bad, cases), None):
-            while simpler := next(filter(is_bad, bad.simpler()), None):
-                bad = simpler
-            outcome = self.outcome(bad)
-            message = _message(self.function, self.expected, bad, outcome)
-            if isinstance(outcome, str):
-                advice = _result_or_error(halo_advice, self.function, self.meshes[bad.setup])
-                message += advice if isinstance(advice, str) else ""
-            raise AssertionError(message) from (outcome if isinstance(outcome, Exception) else None)
+        if bad := _simplest(cases, is_bad):
+            self._raise(bad, self.outcome(bad))
+
+    @np.errstate(all="ignore")
+    def raise_for_probes(self, cases: Sequence[Case]) -> None:
+        for probe in probes(self.function.operands):
+            verdict = _result_or_error(self._verdict, probe)
+            if isinstance(verdict, Exception):  # the probe is outside the function's domain
+                continue
+            difference = functools.partial(_result_or_error, self._on_probe, probe, verdict)
+            if self._has_reference and difference(cases[0]):  # they part ways before any split
+                continue
+            if bad := _simplest(cases, lambda case: isinstance(difference(case), str)):  # noqa: B023
+                which = "The float operands were"
+                if probe.nan_in is not None:
+                    which = f"{self.function.operand_names[probe.nan_in]} was"
+                self._raise(bad, f"{difference(bad)}\n{which} {probe.description} to show this.")
+
+    def _compile(self, case: Case) -> tuple[Run, str]:
+        with jax.default_matmul_precision(self._precision):
+            return self.function.compile(case, self.meshes[case.setup])
+
+    def _difference(self, case: Case) -> str | None:
+        run, hlo = self._compiled(case)
+        paddings = PADDING_VALUES if case.is_uneven else PADDING_VALUES[:1]
+        runs = (run(self.function.operands, values) for values in paddings)
+        return next(filter(None, (self.expected.difference(each, hlo) for each in runs)), None)
+
+    def _verdict(self, probe: Probe) -> Verdict:
+        dtypes = [x.dtype for x in self.function.types] + [y.dtype for y in self.expected.results]
+        relative = max(map(eps, dtypes)) ** 0.6
+        return Verdict(probe, self.function.operands, self.expected.results_for, relative)
+
+    def _on_probe(self, probe: Probe, verdict: Verdict, case: Case) -> str | None:
+        run, hlo = self._compiled(case)
+        found = verdict.difference(self.expected.names, run(probe.operands, PADDING_VALUES[0]))
+        return None if found and probe.nan_in is not None and may_drop_nan(hlo) else found
+
+    def _raise(self, bad: Case, outcome: Outcome) -> NoReturn:
+        message = _message(self.function, self.expected, bad, outcome)
+        if isinstance(outcome, str):
+            advice = _result_or_error(halo_advice, self.function, self.meshes[bad.setup])
+            message += advice if isinstance(advice, str) else ""
+        raise AssertionError(message) from (outcome if isinstance(outcome, Exception) else None)
+
+
+def _simplest(cases: Sequence[Case], is_bad: Callable[[Case], bool]) -> Case | None:
+    bad = next(filter(is_bad, cases), None)
+    while bad and (simpler := next(filter(is_bad, bad.simpler()), None)):
+        bad = simpler
+    return bad
 
 
 def _result_or_error(fn: Callable[..., T], *args: object) -> T | Exception:
@@ -189,45 +269,23 @@ def _more_precise_variants(
         yield function, None
 
 
-def _meshes(mesh: Mesh | None, args: Sequence[object]) -> list[Mesh]:
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(f"check runs on devices, so it needs a jax.sharding.Mesh, but got {mesh}.")
-    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args))
-    named: list[Mesh | AbstractMesh | None] = [mesh, jax.sharding.get_mesh()]
-    named += [s.mesh for s in shardings if isinstance(s, NamedSharding)]
-    chosen = next((m for m in named if isinstance(m, Mesh) and not m.empty), None)
-    devices = jax.local_devices()
-    if (len(devices) if chosen is None else chosen.size) == 1:
-        raise ValueError(
-            "check needs a mesh of several devices: on one, nothing is split and every op passes. "
-            "To simulate them, call jax.config.update('jax_num_cpu_devices', 8) before JAX's "
-            "first computation, and pass a mesh of jax.devices('cpu')."
-        )
-    if chosen is not None:
-        return [chosen]
-    factors = prime_factors(len(devices))
-    shapes = [(factors[0] if len(factors) > 1 else 1, len(devices))]
-    shapes += [(1, 3)] if len(devices) > 3 else []
-    return [
-        Mesh(np.reshape(devices[:n], (rows, -1)), ("x", "y"), axis_types=(AxisType.Auto,) * 2)
-        for rows, n in shapes
-    ]
-
-
-def _expected(function: FunctionUnderTest, reference: Reference, mesh: Mesh) -> Expected:
+def _expected(
+    function: FunctionUnderTest, reference: Reference, mesh: Mesh, precision: str | None
+) -> Expected:
     device = mesh.devices[(slice(1),) * mesh.devices.ndim]
-    one_device = Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
+    one_device = None if reference else Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
     call = functools.partial(function.call, reference or function.fn)
     jitted = jax.jit(call)
 
-    def compute(operands: Sequence[np.ndarray]) -> object:
-        return (call if reference else jitted)(jax.device_put(operands, None))
+    def on_one_device(fn: Callable[..., T], operands: Sequence[np.ndarray]) -> T:
+        with jax.set_mesh(one_device), jax.default_matmul_precision(precision):
+            return fn(jax.device_put(operands, None))
 
     def run() -> Expected:
-        with jax.set_mesh(None if reference else one_device):
-            program = None if reference else jitted.lower(function.operands).as_text()
-            dtypes = [x.dtype for x in function.types]
-            return Expected(compute, function.operands, program, dtypes, function.result_name)
+        program = None if reference else on_one_device(jitted.lower, function.operands).as_text()
+        compute = functools.partial(on_one_device, call if reference else jitted)
+        dtypes = [x.dtype for x in function.types]
+        return Expected(compute, function.operands, program, dtypes, function.result_name)
 
     expected = _result_or_error(run)
     if isinstance(expected, Exception):
@@ -242,15 +300,6 @@ def _expected(function: FunctionUnderTest, reference: Reference, mesh: Mesh) -> 
             "arguments for which the function returns numbers."
         )
     return expected
-
-
-def _shapes_on_mesh(function: FunctionUnderTest, expected: Expected, mesh: Mesh) -> ShapesOnMesh:
-    is_auto = not mesh.explicit_axes
-    shapes = tuple(x.shape for x in function.types)
-    shapes += tuple(x.shape for x in expected.results if is_auto)
-    return ShapesOnMesh(
-        shapes, len(function.operands), tuple(mesh.shape.items()), allows_uneven=is_auto
-    )
 
 
 def _is_refusal(error: Exception, mesh: Mesh) -> bool:

@@ -8,6 +8,7 @@ from itertools import chain, combinations, islice, permutations, product, zip_lo
 from shardwise.shardings.specs import Axes, Spec, block_count
 
 BUDGET = 64
+_FEW = 6
 
 Shape = tuple[int, ...]
 Dimension = tuple[int, int]  # which array, and which of its dimensions
@@ -92,6 +93,13 @@ def choose(setups: Sequence[ShapesOnMesh]) -> list[Case]:
     in_turn = (case for row in zip_longest(*families) for case in row if case)
     chosen = islice(_distinct(chain([unsplit(main)], in_turn)), BUDGET)
     return sorted(chosen, key=lambda case: case.complexity)
+
+
+def a_few(setup: ShapesOnMesh) -> list[Case]:
+    """Even cases for a further mesh, along its largest axis where the sizes allow that."""
+    agreeing, alone, _, sharing, *_ = _families(setup)
+    in_turn = (case for row in zip_longest(agreeing, sharing, alone) for case in row if case)
+    return list(islice(_distinct(in_turn), _FEW))
 
 
 def _families(setup: ShapesOnMesh) -> list[Iterator[Case]]:

@@ -51,6 +51,7 @@ class Expected:
         dtypes: Sequence[np.dtype] = (),
         name_of: Callable[[KeyPath], str] = jax.tree_util.keystr,
     ):
+        self._compute = compute
         leaves = jax.tree.leaves_with_path(compute(operands))
         self.names = [name_of(path) for path, _ in leaves]
         self.results = [on_host(leaf) for _, leaf in leaves]
@@ -65,14 +66,17 @@ class Expected:
         fill_threshold = _FILL_RATIO * _quantile_of_distinct(sizes, 0.75)
         self._largest_operand = sizes.max()
         self._largest_but_fills = sizes[sizes <= fill_threshold].max()
-        self._movements = self._movement(compute, operands, np.inf)
+        self._movements = self._movement(operands, np.inf)
         self._movements_but_fills = self._movements
         if self._largest_operand > fill_threshold:
-            self._movements_but_fills = self._movement(compute, operands, fill_threshold)
+            self._movements_but_fills = self._movement(operands, fill_threshold)
 
     @property
     def is_informative(self) -> bool:
-        return any(np.isfinite(_as_double(result)).any() for result in self.results)
+        return any(np.isfinite(as_double(result)).any() for result in self.results)
+
+    def results_for(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(map(on_host, jax.tree.leaves(self._compute(operands))))
 
     def difference(self, results: Sequence[np.ndarray], hlo: str = "") -> str | None:
         """What is wrong with the results, if anything. `hlo` is the program that gave them."""
@@ -82,34 +86,24 @@ class Expected:
         for index, (name, found, right) in enumerate(rows):
             if found.shape != right.shape:
                 return f"{name} has shape {found.shape}, and should have {right.shape}."
-            a, b = _as_double(found), _as_double(right)
+            a, b = as_double(found), as_double(right)
             with np.errstate(invalid="ignore", over="ignore"):
                 close = np.abs(a - b) <= self._tolerance(index, hlo) if eps(right.dtype) else False
                 wrong = ~((found == right) | close | (np.isnan(a) & np.isnan(b)))
             if wrong.any():
-                at = tuple(np.argwhere(wrong)[0].tolist())
-                digits = next((n for n in range(3, 17) if f"{a[at]:.{n}g}" != f"{b[at]:.{n}g}"), 17)
-                return (
-                    f"{name}{list(at) or ''} is {a[at]:.{digits}g}, and should be "
-                    f"{b[at]:.{digits}g}.\nWrong values: {wrong.sum():,} of {wrong.size:,}."
-                )
+                return first_wrong_value(name, a, b, wrong)
         return None
 
-    def _movement(
-        self,
-        compute: Callable[[Sequence[np.ndarray]], object],
-        operands: Sequence[np.ndarray],
-        limit: float,
-    ) -> list[np.ndarray]:
+    def _movement(self, operands: Sequence[np.ndarray], limit: float) -> list[np.ndarray]:
         """How far each result moves when operand values up to `limit` are rounded differently."""
         rng = np.random.default_rng(0)
         step = max((eps(x.dtype) for x in self.results), default=0)
         farthest = [np.zeros(result.shape) for result in self.results]
         for _ in range(_PERTURBATIONS):
-            moved = jax.tree.leaves(compute([_perturb(x, step, limit, rng) for x in operands]))
+            moved = self.results_for([_perturb(x, step, limit, rng) for x in operands])
             with np.errstate(invalid="ignore", over="ignore"):
                 farthest = [
-                    np.maximum(most, _magnitudes(_as_double(on_host(new)) - _as_double(old)))
+                    np.maximum(most, _magnitudes(as_double(new) - as_double(old)))
                     for most, new, old in zip(farthest, moved, self.results, strict=True)
                 ]
         return farthest
@@ -150,13 +144,23 @@ class Expected:
         return tolerance
 
 
-def _as_double(array: np.ndarray) -> np.ndarray:
+def first_wrong_value(name: str, found: np.ndarray, right: np.ndarray, wrong: np.ndarray) -> str:
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    a, b = found[at], right[at]
+    digits = next((n for n in range(3, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 17)
+    return (
+        f"{name}{list(at) or ''} is {a:.{digits}g}, and should be {b:.{digits}g}.\n"
+        f"Wrong values: {wrong.sum():,} of {wrong.size:,}."
+    )
+
+
+def as_double(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def _magnitudes(array: np.ndarray) -> np.ndarray:
     """The absolute values, with zero for whatever is not finite."""
-    return np.nan_to_num(np.abs(_as_double(array)), nan=0, posinf=0)
+    return np.nan_to_num(np.abs(as_double(array)), nan=0, posinf=0)
 
 
 def _quantile_of_distinct(sizes: np.ndarray, quantile: float) -> float:
@@ -173,5 +177,5 @@ def _perturb(
         return operand
     signs = rng.choice([-1, 0, 1], operand.shape) * (_magnitudes(operand) <= limit)
     with np.errstate(invalid="ignore", over="ignore"):
-        moved = _as_double(operand) * (1 + max(step, eps(operand.dtype)) * signs)
+        moved = as_double(operand) * (1 + max(step, eps(operand.dtype)) * signs)
         return np.asarray(moved).astype(operand.dtype)

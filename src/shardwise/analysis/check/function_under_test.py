@@ -1,8 +1,9 @@
 """The function under test with its arguments, and how to run it in one case."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import jax
@@ -12,19 +13,24 @@ from jax.sharding import Mesh, NamedSharding
 from jax.tree_util import DictKey, KeyPath, SequenceKey
 from jax.typing import ArrayLike
 
-from shardwise._compat import xla_warnings_silenced
+from shardwise._compat import partition_holders, xla_warnings_silenced
 from shardwise.analysis.check.cases import Case
 from shardwise.analysis.check.comparison import is_key, key_data, on_host
 from shardwise.analysis.check.precision import eps, is_narrow
 from shardwise.analysis.text import positional_names
 from shardwise.partitioning.jit.api import jit
 from shardwise.partitioning.lowering.sw_jit_requests import collecting_requests
+from shardwise.partitioning.tracing.jaxprs import calls_host, evaluate
 from shardwise.shardings.constraint import typed_as
 from shardwise.shardings.specs import to_partition_spec
 
-# Pairs of padding values: one for floats, and one for other dtypes. NaN alone is not enough, since
-# a comparison ignores it, and a maximum or a minimum ignores numbers of one sign.
-_PADDING_VALUES = ((np.nan, 1), (100.0, 100), (-100.0, 0))
+Padding = tuple[float, int]  # a value for floats, and one for other dtypes
+Run = Callable[[Sequence[np.ndarray], Padding], list[np.ndarray]]
+
+# NaN alone is not enough, since a comparison ignores it, and a maximum or a minimum ignores numbers
+# of one sign.
+PADDING_VALUES = ((np.nan, 1), (100.0, 100), (-100.0, 0))
+_HOST_CALLBACK = "the per-device function has a host callback"
 
 
 class FunctionUnderTest:
@@ -91,8 +97,8 @@ class FunctionUnderTest:
             leaves[index] = operand
         return fn(*jax.tree.unflatten(self._tree, leaves))
 
-    def run(self, case: Case, mesh: Mesh) -> Iterator[tuple[list[np.ndarray], str]]:
-        """The results under the case's shardings and the compiled HLO, for each padding value."""
+    def compile(self, case: Case, mesh: Mesh) -> tuple[Run, str]:
+        """The function under the case's shardings, and its compiled HLO."""
         shardings = [NamedSharding(mesh, to_partition_spec(spec)) for spec in case.specs]
         n = len(self.operands)
 
@@ -112,15 +118,18 @@ class FunctionUnderTest:
                     results[index] = jax.lax.with_sharding_constraint(results[index], sharding)
             return results
 
-        compiled: jax.stages.Compiled | None = None
-        for values in _PADDING_VALUES if case.is_uneven else _PADDING_VALUES[:1]:
-            padded = [_padded(x, case.padding(i), values) for i, x in enumerate(self.operands)]
-            # XLA would warn that some of these shardings are slow, which is not the user's doing.
-            with jax.set_mesh(mesh), xla_warnings_silenced():
-                operands = jax.device_put(padded, shardings[:n])
-                compiled = compiled or _compile(sharded, operands)
-                results = list(map(np.asarray, compiled(*operands)))
-            yield results, compiled.as_text() or ""
+        def placed(operands: Sequence[np.ndarray], values: Padding) -> list[jax.Array]:
+            padded = [_padded(x, case.padding(i), values) for i, x in enumerate(operands)]
+            return jax.device_put(padded, shardings[:n])
+
+        def run(operands: Sequence[np.ndarray], values: Padding) -> list[np.ndarray]:
+            with jax.set_mesh(mesh):
+                return list(map(np.asarray, compiled(*placed(operands, values))))
+
+        # XLA would warn that some of these shardings are slow, which is not the user's doing.
+        with jax.set_mesh(mesh), xla_warnings_silenced():
+            compiled = _compile(sharded, placed(self.operands, PADDING_VALUES[0]))
+        return run, compiled.as_text() or ""
 
 
 class GradientUnderTest(FunctionUnderTest):
@@ -169,13 +178,33 @@ class GradientUnderTest(FunctionUnderTest):
 def _compile(fn: Callable[..., Any], operands: Sequence[jax.Array]) -> jax.stages.Compiled:
     """With `jax.jit`, unless `fn` calls a `sw.jit` or has an op that only `sw.jit` partitions.
 
-    `jax.jit` would run such an op whole, and then any rule would pass.
+    `jax.jit` would run a Shardwise op whole, and then any rule would pass. A hand-written op with a
+    host callback would crash the process.
     """
     with collecting_requests() as requests:
         lowered = jax.jit(fn).lower(*operands)
-    if requests:
-        lowered = jit(fn).lower(*operands)
-    return lowered.compile()
+        for holder in partition_holders(lowered):
+            holder.partition = functools.partial(_watching_for_host_callbacks, holder.partition)
+        try:
+            compiled = None if requests else lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if _HOST_CALLBACK not in str(error):
+                raise
+            compiled = None
+    return compiled or jit(fn).lower(*operands).compile()
+
+
+def _watching_for_host_callbacks(partition: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    mesh, lower_fn, *shardings = partition(*args)
+
+    def watched(*blocks: Any) -> Any:
+        closed, returned = jax.make_jaxpr(lower_fn, return_shape=True)(*blocks)
+        if calls_host(closed.jaxpr):
+            raise RuntimeError(_HOST_CALLBACK)
+        results = evaluate(closed, jax.tree.leaves(blocks))
+        return jax.tree.unflatten(jax.tree.structure(returned), results)
+
+    return mesh, watched, *shardings
 
 
 def _random_like(seed: int, result: jax.Array) -> jax.Array:
@@ -191,7 +220,7 @@ def _is_operand(leaf: object) -> bool:
     )
 
 
-def _padded(operand: np.ndarray, padding: Sequence[int], values: tuple[float, int]) -> np.ndarray:
+def _padded(operand: np.ndarray, padding: Sequence[int], values: Padding) -> np.ndarray:
     if not any(padding):
         return operand
     value = values[0] if jnp.issubdtype(operand.dtype, jnp.inexact) else values[1]

@@ -1,8 +1,9 @@
-"""What `check` can add from the rules of the `partitioned` ops that a function calls."""
+"""What `check` reads from a function's jaxpr, such as the rules of the ops that it calls."""
 
 from collections.abc import Sequence
 
 import jax
+from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 
 from shardwise.analysis.check.function_under_test import FunctionUnderTest
@@ -43,9 +44,26 @@ def halo_advice(function: FunctionUnderTest, mesh: Mesh) -> str:
     return "".join(dict.fromkeys(lines))
 
 
+def may_not_end(function: FunctionUnderTest, mesh: Mesh) -> bool:
+    """Whether it has a loop whose length depends on the values, such as a solver's."""
+
+    def has_while(jaxpr: Jaxpr) -> bool:
+        return any(
+            e.primitive.name == "while"
+            or (e.primitive is partitioned_p and has_while(e.params["op"].whole.closed.jaxpr))
+            for e in equations(jaxpr)
+        )
+
+    return has_while(_jaxpr(function, mesh))
+
+
 def _ops(function: FunctionUnderTest, mesh: Mesh) -> list[Op]:
-    """The ops as the function calls them, also where its gradient is under test."""
+    calls = equations(_jaxpr(function, mesh))
+    return [e.params["op"] for e in calls if e.primitive is partitioned_p]
+
+
+def _jaxpr(function: FunctionUnderTest, mesh: Mesh) -> Jaxpr:
+    """The function itself, also where its gradient is under test."""
     with jax.set_mesh(mesh):
         call = jax.make_jaxpr(lambda *xs: FunctionUnderTest.call(function, function.fn, xs))
-        closed = call(*function.operands)
-    return [e.params["op"] for e in equations(closed.jaxpr) if e.primitive is partitioned_p]
+        return call(*function.operands).jaxpr
