@@ -98,12 +98,15 @@ environment: $(MAIN)/ready
 clean:
 	rm -rf _build dist .venv
 
+# Other people's kernels, for tests/libraries. The notebook extra has jax-finufft.
+LIBRARIES := diffrax lineax klujax
 PIN = $(if $(JAX),'jax==$(JAX)',--constraint jax-versions.txt)
 $(MAIN)/ready: PACKAGES = --requirement requirements.txt
-$(PACKAGE)/ready: PACKAGES = --editable '.[notebook]' pytest pytest-xdist hypothesis nbformat
+$(PACKAGE)/ready: PACKAGES = --editable '.[notebook]' pytest pytest-xdist hypothesis nbformat \
+	$(LIBRARIES)
 $(PACKAGE)/ready: PIN = --upgrade '$(if $(JAX),jax==$(JAX),jax<=$(NEWEST_JAX))'
 $(PACKAGE)/ready: Makefile
-$(GPU)/ready: PACKAGES = --requirement requirements.txt 'jax[$(CUDA)]'
+$(GPU)/ready: PACKAGES = --requirement requirements.txt 'jax[$(CUDA)]' $(LIBRARIES)
 $(TPU)/ready: PACKAGES = --editable . pytest 'jax[tpu]'
 # This extra is jax-cuda12-plugin and jax-cuda12-pjrt at JAX's own version, with no CUDA libraries.
 $(GPU_COMPILE)/ready: PACKAGES = --editable . pytest 'jax[cuda12-local]' nvidia-cuda-nvcc-cu12 \

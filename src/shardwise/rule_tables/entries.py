@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from shardwise import _compat
 from shardwise._messages import short_repr
@@ -19,20 +19,25 @@ from shardwise.partitioning.tracing.definition import Call, Definition
 from shardwise.partitioning.tracing.jaxprs import equations
 from shardwise.partitioning.tracing.op import Kernel, Op
 from shardwise.partitioning.transforms import custom_vjp
+from shardwise.rule_tables.custom_derivatives import rebind
 from shardwise.shardings.known import known_sharding
 from shardwise.shardings.specs import block_shape
 
 Entry = Rule | PartitionedOp | Callable[..., Rule | str]
 Arrays = Sequence[jax.Array]
 
+NAMED_CALLS = {"ffi_call": "target_name", "composite": "name"}  # and the parameter with the name
 ENTRY_ERROR = "In the table's entry for"
 _WRAP = "For one that replaces the call, write sw.partitioned(rule)(function)."
 
 
 def name_of(equation: JaxprEqn) -> str | None:
     """The name under which a table would list the equation."""
-    parameter = {"ffi_call": "target_name", "composite": "name"}.get(equation.primitive.name)
-    return None if parameter is None else equation.params[parameter]
+    name = equation.primitive.name
+    if name in NAMED_CALLS:
+        return equation.params[NAMED_CALLS[name]]
+    # A jaxpr has its sizes written into it, so its primitive cannot be bound on blocks.
+    return None if any(True for _ in jaxprs_in_params(equation.params)) else name
 
 
 class Table:
@@ -43,7 +48,9 @@ class Table:
     def apply(self, equation: JaxprEqn, operands: Arrays) -> list[jax.Array]:
         name = name_of(equation)
         assert name is not None
-        entry, attributes = self._entries[name], _compat.attributes_of(equation)
+        entry, attributes = self._entries[name], equation.params
+        if equation.primitive.name in NAMED_CALLS:
+            attributes = _compat.attributes_of(equation)
         try:
             if isinstance(entry, PartitionedOp):
                 call = _replacement(definition_of(entry), equation, operands, attributes)
@@ -58,7 +65,10 @@ class Table:
 
 def _checked(name: object, entry: object) -> Entry:
     if not isinstance(name, str):
-        raise TypeError(f"A table's keys are targets or composite names, as strings, not {name!r}.")
+        raise TypeError(
+            "A table's keys are the names of targets, composites or primitives, as strings, not "
+            f"{name!r}."
+        )
     if isinstance(entry, str):
         try:
             return Rule(entry)
@@ -94,6 +104,8 @@ def _same_call_on_blocks(
         )
 
     def kernel(assignment: Assignment, blocks: Arrays) -> list[jax.Array]:
+        if equation.primitive.name != "ffi_call":  # it works out its results' shapes itself
+            return rebind(equation, blocks)
         avals = [jax.core.ShapedArray(y.shape, y.dtype) for y in equation.params["result_avals"]]
         if sizes := {axis: jax.lax.axis_size(axis) for a in assignment.values() for axis in a}:
             avals = [
@@ -102,7 +114,7 @@ def _same_call_on_blocks(
             ]
         return equation.primitive.bind(*blocks, **equation.params | {"result_avals": tuple(avals)})
 
-    name = equation.params["target_name"].strip("_")
+    name = str(name_of(equation)).strip("_")
     named = {f"operand {index}": type_ for index, type_ in enumerate(types)}
     op, tree = build(name, rule, kernel, named, (), Cache(), is_builtin=False)
     return Call(op, tree, list(operands))

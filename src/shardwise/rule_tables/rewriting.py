@@ -35,7 +35,7 @@ class _RetypedOperandError(TypeError):
 
 
 def names_in(traced: ClosedJaxpr, derivatives: bool) -> set[str]:
-    """The targets and composite names in a jaxpr, and if asked in its custom derivative rules."""
+    """The names that a table could list in a jaxpr, and if asked in its derivative rules."""
     names = set()
     for equation in equations(traced.jaxpr):
         if (name := name_of(equation)) is not None:

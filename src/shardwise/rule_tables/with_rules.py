@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Primitive, primitives
 from jax.sharding import PartitionSpec
 
 from shardwise import _compat
@@ -22,12 +22,16 @@ from shardwise.rule_tables.rewriting import Rewriter, names_in
 def with_rules(
     fn: Callable[..., Any], table: Mapping[str, str | Rule | Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """Partitions the custom calls and composites in a function that you cannot or will not edit.
+    """Partitions the custom calls, composites and primitives in a function that you cannot edit.
 
-    Finds each `jax.ffi.ffi_call` by its target and each `jax.lax.composite` by its name, also
-    inside jit, scan, while, cond, remat and both passes of a `custom_jvp` or `custom_vjp`. Those
-    that the table lists are partitioned as by `partitioned`. Where you own the call, prefer to use
-    `partitioned` there.
+    Finds each `jax.ffi.ffi_call` by its target, and each `jax.lax.composite` or primitive by its
+    name, also inside jit, scan, while, cond, remat and both passes of a `custom_jvp` or
+    `custom_vjp`. Those that the table lists are partitioned as by `partitioned`. Where you own the
+    call, prefer to use `partitioned` there.
+
+    Most libraries make their custom call from a primitive of their own, such as klujax's
+    `solve_f64`. List that primitive, with a rule for its operands as `jax.make_jaxpr` shows them.
+    It keeps the library's derivatives, if `grad` is outside `with_rules`.
 
     `fn` is traced, so it must return what it changes. Arguments that are not arrays are static. On
     Explicit axes a listed call's result becomes split in its type, and JAX may then refuse a later
@@ -38,9 +42,10 @@ def with_rules(
         fn: The function. It is not changed.
         table: For each target or name, an entry of one of two kinds.
 
-            - A rule, for a custom call only: a string, a `Rule`, or a function that returns one
-              from the operands (each a `ShapeDtypeStruct`) and the call's attributes (as keywords).
-              The call keeps its layouts, aliases and attributes, and gets the local shapes.
+            - A rule, for a custom call or a primitive: a string, a `Rule`, or a function that
+              returns one from the operands (each a `ShapeDtypeStruct`) and the call's attributes
+              or the primitive's parameters (as keywords). The call keeps its layouts, aliases and
+              attributes, and gets the local shapes.
             - A `partitioned` op, which replaces the call and gets its operands, and its attributes
               as static keywords. For a composite, make it of the composite or of its decomposition:
               either way each device runs one composite of the same name, version and attributes.
@@ -130,8 +135,9 @@ def _warn_of_unmatched(table: Table, closed: ClosedJaxpr) -> None:
         return
     found = names_in(closed, derivatives=True)
     if unmatched := table.names - found:
+        of_jax = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
         warnings.warn(  # noqa: B028
-            f"The table's entries {sorted(unmatched)} match nothing. The function's custom calls "
-            f"and composites are {sorted(found)}. An operation that becomes a custom call only "
-            "when it is lowered, as jnp.linalg's do, cannot be listed."
+            f"The table's entries {sorted(unmatched)} match nothing. The function's custom calls, "
+            f"composites and primitives are {sorted(found - of_jax)}, and JAX's own "
+            f"{sorted(found & of_jax)}. If a primitive makes the custom call, list the primitive."
         )
