@@ -282,3 +282,22 @@ def test_arrays_of_different_expressions_meet_in_an_op():
 def test_rows_and_columns_on_separate_grid_axes_need_no_collective():
     a, b = sw.einshard(random(16, 6), "m k -> m2 k 4"), sw.einshard(random(6, 24), "k n -> 2 k n4")
     assert kinds(sw.matmul, a, b) == []
+
+
+class Chip:
+    """As much of a TPU as `create_device_mesh` and `Mesh` read."""
+
+    platform, device_kind, core_on_chip, process_index = "tpu", "TPU v5 lite", 0, 0
+
+    def __init__(self, id, coords, slice_index):
+        self.id, self.coords, self.slice_index = id, coords, slice_index
+
+
+@pytest.mark.parametrize(("slices", "size"), [(1, 8), (1, 16), (2, 8)])
+def test_the_shared_mesh_follows_a_tpus_wiring(monkeypatch, slices, size):
+    chips = [Chip(i, (i % 4, i % size // 4, 0), i // size) for i in range(size * slices)]
+    monkeypatch.setattr(jax, "devices", lambda _: chips)
+    for ring in sw.make_sharding("a -> a*").mesh.devices.reshape(slices, size):
+        assert len({chip.slice_index for chip in ring}) == 1
+        coords = np.array([chip.coords for chip in ring])
+        assert np.abs(coords - np.roll(coords, 1, axis=0)).sum(1).tolist() == [1] * size

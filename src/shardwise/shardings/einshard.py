@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shardwise._messages import short_repr, shorten
@@ -42,9 +43,10 @@ def make_sharding(
         mesh: The mesh whose axes do the splitting; each count must then be a product of its axis
             sizes. By default, that of `jax.set_mesh`. Without one, all expressions share one mesh
             with an Auto axis for each prime factor of the device count, so their arrays can meet
-            in an op. Where the mesh's axes do not follow the grid's order, the blocks are the same
-            but other devices hold them. On the shared mesh that happens only if the device count
-            is not a prime power.
+            in an op. Its devices follow a TPU's wiring, as in a one-axis `jax.make_mesh`. Where the
+            mesh's axes do not follow the grid's order, the blocks are the same but other devices
+            hold them. On the shared mesh that happens only if the device count is not a prime
+            power.
 
     Returns:
         The sharding.
@@ -194,5 +196,9 @@ def _default_mesh() -> Mesh | AbstractMesh:
 def _prime_mesh() -> Mesh:
     default = jax.config.values["jax_default_device"]
     devices = jax.devices(getattr(default, "platform", default))
-    grid = np.array(devices).reshape(prime_factors(len(devices)) or 1)
+    slices: dict[int, list[jax.Device]] = {}  # a TPU's wiring ends at the edge of a slice
+    for device in devices:
+        slices.setdefault(getattr(device, "slice_index", 0), []).append(device)
+    wired = [create_device_mesh((len(part),), part) for part in slices.values()]
+    grid = np.concatenate(wired).reshape(prime_factors(len(devices)) or 1)
     return Mesh(grid, tuple(f"d{i}" for i in range(grid.ndim)), (AxisType.Auto,) * grid.ndim)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import os
 import platform
-import runpy
 import shlex
 import subprocess
 import sys
@@ -107,7 +106,21 @@ runpy.run_path({build.__file__!r})["load"](pathlib.Path({str(sources)!r}))
 )
 def test_x86_gets_its_vectors_however_the_system_spells_it(machine, is_x86, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    assert ("-march=native" in runpy.run_path(build.__file__)["_FLAGS"]) == is_x86
+    assert build._architecture(["c++"]) == ["-march=native"] * is_x86
+
+
+@pytest.mark.parametrize("system", ["win32", "cygwin", "msys"])
+def test_windows_gets_no_avx_which_its_gcc_misaligns(system, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "AMD64")
+    monkeypatch.setattr(sys, "platform", system)
+    assert build._architecture(["g++"]) == []
+
+
+def test_the_architecture_in_cxx_is_the_only_one(sources, compiles, monkeypatch):
+    chosen = "-march=armv8-a" if platform.machine() in ("aarch64", "arm64") else "-march=x86-64"
+    monkeypatch.setenv("CXX", shlex.join([*build._compiler(), chosen]))
+    assert build.load(sources).answer() == 42
+    assert [word for word in compiles[0] if word.startswith("-march")] == [chosen]
 
 
 def test_cxx_may_hold_flags(sources, monkeypatch):

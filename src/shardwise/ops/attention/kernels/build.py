@@ -12,6 +12,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -24,8 +25,6 @@ SOURCES = Path(__file__).parent / "cpp"
 # No -ffast-math: the kernels rely on infinities. NEON needs no flag, as every aarch64 has it.
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
 _FLAGS += ["-fPIC", "-pthread"]
-if platform.machine().lower() in ("x86_64", "amd64"):  # the BSDs say amd64, and Windows AMD64
-    _FLAGS.append("-march=native")
 
 
 class BuildError(RuntimeError):
@@ -35,7 +34,8 @@ class BuildError(RuntimeError):
 def load(sources: Path = SOURCES) -> ctypes.CDLL:
     """The library built from `sources`: the cached one if it is intact, or else a new one."""
     try:
-        command = [*_compiler(), *_FLAGS]
+        compiler = _compiler()
+        command = [*compiler, *_FLAGS, *_architecture(compiler)]
         key = _key(command, sources)
         return _load_cached(key) or _compile_and_load(command, sources, key)
     except (OSError, ValueError) as error:
@@ -51,6 +51,14 @@ def _compiler() -> list[str]:
         if shutil.which(name):
             return [name]
     raise BuildError("no C++ compiler (c++, g++ or clang++) is on the PATH")
+
+
+def _architecture(compiler: list[str]) -> list[str]:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")  # the BSDs say amd64
+    is_chosen = any(word.startswith("-march=") for word in compiler)
+    # On Windows, GCC misaligns AVX values on the stack (GCC bug 54412).
+    is_windows = sys.platform in ("win32", "cygwin", "msys")
+    return ["-march=native"] if is_x86 and not is_chosen and not is_windows else []
 
 
 def _run(command: list[str]) -> bytes:
