@@ -1,6 +1,7 @@
 """Causal attention over packed sequences, beside the same with a dense mask and with no packing."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,9 +12,11 @@ import shardwise as sw
 from benchmarks.attention import random_arrays, save_table
 from benchmarks.reporting import MIB, peak_bytes
 from benchmarks.timing import in_a_new_process, interleaved
+from shardwise.ops.attention.kernels import dispatch
 
 TIMED, LONGEST, DOCUMENTS = 8192, 131072, 16
-ROUNDS = 7
+ROUNDS = 21
+WITH_NAN, UNGUARDED = "`segment_ids`, and a NaN", "`segment_ids`, not looking for a NaN"
 OPTIONS = {
     "no packing": lambda ids: {},
     "`segment_ids`": lambda ids: {"segment_ids": ids},
@@ -50,6 +53,15 @@ def main():
     operands = jax.device_put([*random_arrays(4, 1, TIMED, 4, 64), ids.astype(np.int32)])
     runs = {name: functools.partial(both_passes(f), *operands) for name, f in OPTIONS.items()}
     np.testing.assert_allclose(runs["`segment_ids`"](), runs["a dense mask"](), atol=1e-4)
+    q, k, v, *others = operands
+    spoiled = q, k, v.at[0, TIMED // 2].set(np.nan), *others
+    runs[WITH_NAN] = functools.partial(runs["`segment_ids`"].func, *spoiled)
+    # With this flag never set, XLA drops both the search for a NaN and the kernel that follows it.
+    jax.clear_caches()
+    with mock.patch.object(dispatch, "_in_any_example", lambda _: False):
+        unguarded = both_passes(OPTIONS["`segment_ids`"]).lower(*operands).compile()
+    jax.clear_caches()
+    runs[UNGUARDED] = functools.partial(unguarded, *operands)
     seconds, mib = interleaved(runs, ROUNDS), in_a_new_process(memory)
 
     visible = np.tril(ids == ids.T).sum() / np.tri(TIMED).sum()
@@ -57,10 +69,10 @@ def main():
         {
             "with": name,
             "visible scores": f"{1 if name == 'no packing' else visible:.2f}",
-            "time": f"{seconds[name] / seconds['no packing']:.2f}",
-            "memory (MiB)": f"{mib[name]:,.0f}",
+            "time": f"{seconds[name] / seconds['no packing']:.3f}",
+            "memory (MiB)": f"{mib[name]:,.0f}" if name in mib else "",
         }
-        for name in OPTIONS
+        for name in runs
     ]
     save_table("attention-packed", rows)
 

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from tests.helpers import assert_close, kinds, make_mesh, put, random
-from tests.ops.attention.cases import run
+from tests.chapters import cell_with, chapter
+from tests.helpers import assert_close, kinds, put, random
 
 BATCH, LENGTH, WIDTH, HEADS = 2, 16, 24, 4
 
@@ -21,7 +20,7 @@ BATCH, LENGTH, WIDTH, HEADS = 2, 16, 24, 4
 def attention_fn():
     paragraphs = map(textwrap.dedent, sw.dot_product_attention.__doc__.split("\n\n"))
     (source,) = (text for text in paragraphs if text.startswith("def attention_fn"))
-    namespace = {"sw": sw}
+    namespace = {"sw": sw, "jax": jax, "jnp": jnp}
     exec(source, namespace)
     return namespace["attention_fn"]
 
@@ -78,16 +77,39 @@ def test_decoding_with_a_cache_matches_the_causal_pass(attention_fn):
         assert_close(decode(layer, x[:, i : i + 1]), expected[:, i : i + 1])
 
 
-def test_a_plain_adapter_serves_with_a_boolean_mask():
-    def attention_fn(query, key, value, mask=None, is_causal=False, **_):
-        return sw.dot_product_attention(query, key, value, mask=mask, is_causal=is_causal)
+@pytest.fixture(params=["docstring", "chapter 13"])
+def either_adapter(request, attention_fn):
+    if request.param == "docstring":
+        return attention_fn
+    namespace = {"sw": sw, "jax": jax, "jnp": jnp}
+    exec(cell_with("def attention_fn", chapter("13")), namespace)
+    return namespace["attention_fn"]
 
-    def layer(**options):
-        return nnx.MultiHeadAttention(4, 12, decode=False, rngs=nnx.Rngs(0), **options)
 
-    tokens, mask = random(BATCH, LENGTH, 12), ~np.tri(LENGTH, k=-5, dtype=bool)[None, None]
-    placed = put(tokens, make_mesh(AxisType.Auto, x=2, y=4), P("x", "y"))
-    ours, theirs = layer(attention_fn=attention_fn), layer()
-    out, found = run(lambda tokens: ours(tokens, mask=mask, is_causal=True), placed)
-    assert_close(out, run(lambda tokens: theirs(tokens, mask=mask, is_causal=True), tokens)[0])
-    assert found == {"collective-permute"}
+def test_dropout_and_sowing_are_refused(either_adapter):
+    x, layer = random(BATCH, 3, WIDTH), make_layer(either_adapter, dropout_rate=0.1)
+    for options in [{"deterministic": False}, {"deterministic": True, "sow_weights": True}]:
+        with pytest.raises(ValueError, match="Set dropout_rate=0 and sow_weights=False"):
+            layer(x, **options)
+    theirs = make_layer(nnx.dot_product_attention, dropout_rate=0.1)
+    assert_close(layer(x, deterministic=True), theirs(x, deterministic=True))
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3), (2, 1, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_mixed_dtypes_and_any_batch_dimensions(either_adapter, batch, dtype):
+    q = random(*batch, 5, HEADS, 6, dtype=jnp.bfloat16)
+    k, v = random(*batch, 5, 2, 6, seed=1), random(*batch, 5, 2, 6, seed=2)
+    ours, theirs = (
+        fn(q, k, v, mask=None, is_causal=True, dtype=dtype, dropout_rate=0.0, deterministic=True)
+        for fn in (either_adapter, nnx.dot_product_attention)
+    )
+    assert ours.dtype == theirs.dtype
+    assert_close(ours.astype("float32"), theirs.astype("float32"), 2e-2 if dtype else 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (2, 1, 1, 5, 5), (3, HEADS, 1, 5)], ids=str)
+def test_a_mask_broadcasts_over_several_batch_dimensions(attention_fn, shape):
+    q, mask = random(2, 3, 5, HEADS, 6), (random(*shape) > 0) | (np.arange(5) == 0)
+    full = np.broadcast_to(mask, (2, 3, HEADS, 5, 5))
+    assert_close(attention_fn(q, q, q, mask=mask), nnx.dot_product_attention(q, q, q, mask=full))

@@ -61,6 +61,10 @@ def dot_product_attention(
     A query that may see no key gets zeros and no gradient, where JAX gives it the mean of the
     values. There is no forward mode (`jax.jvp`), and a second derivative is not linear in memory.
 
+    A NaN or an infinity that `segment_ids`, a length or `mask` hides from a token reaches neither
+    its result nor its gradients, although in JAX's it does. A block in which a NaN comes out is
+    computed again, by a much slower kernel in plain JAX. So padding is best kept finite.
+
     Under `jax.checkpoint`, the backward pass runs the forward ring again. To prevent that, save the
     output and the log-sum-exp, which have these names::
 
@@ -68,11 +72,29 @@ def dot_product_attention(
             "shardwise_attention_out", "shardwise_attention_lse"
         )
 
-    For Flax's `nnx.MultiHeadAttention` without dropout, pass this as `attention_fn`::
+    For Flax's `nnx.MultiHeadAttention`, pass this as `attention_fn`::
 
-        def attention_fn(q, k, v, mask=None, is_causal=False, **_):
-            mask = None if mask is None else mask != 0  # Flax's masks are floats
-            return sw.dot_product_attention(q, k, v, mask=mask, is_causal=is_causal)
+        def attention_fn(q, k, v, bias=None, mask=None, **flax):
+            drops = flax.get("dropout_rate") and not flax.get("deterministic")
+            if drops or flax.get("module") is not None:
+                raise ValueError(
+                    "This attention stores no weights to drop out or to sow. "
+                    "Set dropout_rate=0 and sow_weights=False."
+                )
+            dtype = flax.get("dtype") or jnp.result_type(q, k, v)
+            batch = q.shape[:-3]
+            def merged(x):  # with one batch dimension
+                shape = jnp.broadcast_shapes(x.shape, (*batch, 1, 1, 1))
+                if len(batch) > 1:
+                    x = jnp.broadcast_to(x, shape).reshape(-1, *shape[-3:])
+                return x
+            arrays = q.astype(dtype), k.astype(dtype), v.astype(dtype), bias
+            mask = None if mask is None else mask != 0  # Flax's are floats
+            out = sw.dot_product_attention(
+                *jax.tree.map(merged, (*arrays, mask)),
+                is_causal=flax.get("is_causal", False),
+            )
+            return out.reshape(*batch, *out.shape[-3:])
 
     Args:
         query: `(batch, queries, heads, features)`, or the same without the batch.
@@ -100,8 +122,7 @@ def dot_product_attention(
         segment_ids: For packed sequences: integers of shape `(batch, tokens)`, or a pair of such
             arrays for the queries and the keys. A query sees only the keys that have its id. Ids
             need not be sorted or contiguous, and none is special, so give padding an id of its
-            own. Padding must be finite, since a NaN can reach other segments, as it does through
-            a mask. `is_causal` and the window still count positions in the whole row. Without
+            own. `is_causal` and the window still count positions in the whole row. Without
             `jax_enable_x64`, `jax.jit` keeps only the low 32 bits of an argument's ids.
         logits_soft_cap: Replaces the scores with `cap * tanh(scores / cap)`, after the scale and
             before the bias and the mask. A positive number, known while tracing.

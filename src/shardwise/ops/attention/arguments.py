@@ -1,6 +1,7 @@
 """The handling of arguments that `dot_product_attention` and `paged_attention` share."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -16,7 +17,9 @@ def with_static_scale(query: jax.Array, scale: ArrayLike | None) -> tuple[jax.Ar
     if np.ndim(scale):
         raise ValueError(f"scale must be one number, but got shape {np.shape(scale)}.")
     if isinstance(scale, jax.core.Tracer):
-        return query.astype(sum_dtype(query)) * scale.astype(sum_dtype(query)), 1.0
+        query, scale = query.astype(sum_dtype(query)), scale.astype(sum_dtype(query))
+        is_finite = jnp.isfinite(query)  # or a NaN in the padding would reach the scale's gradient
+        return jnp.where(is_finite, jnp.where(is_finite, query, 0) * scale, query), 1.0
     return query, float(scale)  # type: ignore[arg-type]  # a complex scale raises here
 
 

@@ -165,6 +165,26 @@ def test_gradients_are_finite_when_every_score_is_far_below_zero(either, keys, s
     assert all(np.isfinite(x).all() for x in gradients)
 
 
+@pytest.mark.parametrize("size", [0.0, 1e-7])
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("split", [False, True], ids=["one device", "ring"])
+def test_a_zero_or_tiny_cotangent_of_the_output(either, size, return_lse, split):
+    count = min(2, jax.device_count()) if split else 1
+    mesh = jax.make_mesh((count,), ("x",), (AxisType.Explicit,), devices=jax.devices()[:count])
+    *qkv, dout = (random(1, 256, 2, 16, dtype=np.float16, seed=i) for i in range(4))
+    cotangent = (size * dout, random(1, 256, 2)) if return_lse else size * dout
+
+    def gradients(implementation):
+        options = {"return_lse": return_lse, "implementation": implementation}
+        attend = functools.partial(sw.dot_product_attention, **options)
+        placed = put((qkv, cotangent), mesh, P(None, "x"))
+        return jax.jit(lambda qkv, cotangent: jax.vjp(attend, *qkv)[1](cotangent))(*placed)
+
+    found = gradients("cudnn")
+    assert_close(found, gradients("xla"), TOLERANCES["float16"])
+    assert (np.abs(found[0]).max() > 0.1) == return_lse
+
+
 def test_vmap_makes_one_call_with_a_larger_batch(calls):
     q = random(5, 3, 2, 6, 4, 8, dtype=jnp.bfloat16)
     k, v = (random(3, 2, 10, 2, 8, dtype=jnp.bfloat16, seed=i) for i in range(2))

@@ -222,11 +222,22 @@ HIDING = {
 
 
 @pytest.mark.parametrize("by", HIDING)
-def test_tiles_that_are_wholly_masked_are_not_computed(kernel, by):
+def test_tiles_that_are_wholly_masked_are_not_computed(kernel, by, monkeypatch):
+    by_keyword.bypass_jit_cache(monkeypatch)
+    monkeypatch.setattr(dispatch, "_in_any_example", lambda _: False)  # no second try on a NaN
     operands = kernel.operands(b=1, t=4, s=2048, h=4)
     operands["value"][:, 512:1536] = np.nan  # which even a weight of 0 would let through
     results = kernel.run(**operands, **HIDING[by], scale=0.3)
     assert all(np.isfinite(x).all() for x in results[:5])
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value", "dout"])
+def test_nothing_past_a_length_reaches_a_result(kernel, name):
+    arguments = {"query_lengths": lengths(33, 50), "key_lengths": lengths(50, 41), "scale": 0.3}
+    operands = kernel.operands()
+    wanted = expected(**operands, **arguments)
+    operands[name][:, 50:] = np.nan
+    kernel.compare(kernel.run(**operands, **arguments), wanted)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -109,6 +109,7 @@ def _choose(
         soft_cap=options.soft_cap,
         with_dbias=with_dbias,
         with_dlse=options.return_lse,
+        isolates=has_lengths or x.mask is not None or x.key_segments is not None,
         static_band=band,
     )
 

@@ -81,6 +81,7 @@ class Kernel(abc.ABC):
     soft_cap: float | None = None
     with_dbias: bool = False  # whether `backward` computes the bias's gradient, or gives None
     with_dlse: bool = False  # whether `BackwardInputs.delta` may have its term `dlse`
+    isolates: bool = False  # whether a NaN must not pass a length, a mask or a segment's edge
     static_band: tuple[int, ...] | None = None  # each row of `Block.band`, if known while tracing
     platform: ClassVar[str | None] = None  # where it is the default, for `lax.platform_dependent`
 

@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from shardwise.ops.attention.kernels.arrays import Tree, match_varying_axes
 from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
 from shardwise.ops.attention.kernels.cpu import CpuKernel
 from shardwise.ops.attention.kernels.cudnn import CudnnKernel
-from shardwise.ops.attention.kernels.portable import PortableKernel
+from shardwise.ops.attention.kernels.portable import IsolatingKernel, PortableKernel
 from shardwise.ops.attention.kernels.splash import SplashKernel
 
 Implementation = Literal["xla", "cpu", "cudnn"]
@@ -48,7 +50,33 @@ def _run(
 ) -> Tree:
     default, *others = kernels
     special = {kernel.platform: method(kernel) for kernel in others if kernel.platform}
-    return by_platform(operands, method(PortableKernel(**vars(default))), method(default), special)
+    if not default.isolates:
+        plain = method(PortableKernel(**vars(default)))
+        return by_platform(operands, plain, method(default), special)
+
+    isolating = method(IsolatingKernel(**vars(default)))
+
+    def isolated(fast: Callable[..., Tree]) -> Callable[..., Tree]:
+        """What leaks is always a NaN. So results with none are right, and nearly all have none."""
+
+        def run(*operands: object) -> Tree:
+            results = fast(*operands)
+            has_nan = jnp.isnan(sum(x.sum() for x in jax.tree.leaves(results)))
+            return lax.cond(_in_any_example(has_nan), lambda: isolating(*operands), lambda: results)
+
+        return run
+
+    special = {platform: isolated(fast) for platform, fast in special.items()}
+    return by_platform(operands, isolating, isolated(method(default)), special)
+
+
+@custom_vmap
+def _in_any_example(flag: jax.Array) -> jax.Array:
+    """One flag for all of a `vmap`, under which a `cond` on a flag for each runs both branches."""
+    return flag
+
+
+_in_any_example.def_vmap(lambda size, batched, flags: (_in_any_example(flags.any()), False))
 
 
 def by_platform(

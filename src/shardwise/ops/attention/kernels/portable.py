@@ -74,14 +74,6 @@ def _fold_keys(
     return _fold(visit, state, block.key.shape[1], KEY_TILE)
 
 
-def _dot(spec: str, a: jax.Array, b: jax.Array, block: Block) -> jax.Array:
-    """A product in the operands' dtype, summed in the wider one."""
-    dtype = block.query.dtype
-    return jnp.einsum(
-        spec, a.astype(dtype), b.astype(dtype), preferred_element_type=sum_dtype(block.query)
-    )
-
-
 def _grouped(x: jax.Array, block: Block, dimension: int) -> jax.Array:
     """Splits the dimension of N heads into K key heads and G query heads for each."""
     before, heads, after = x.shape[:dimension], x.shape[dimension], x.shape[dimension + 1 :]
@@ -89,34 +81,10 @@ def _grouped(x: jax.Array, block: Block, dimension: int) -> jax.Array:
     return x.reshape(*before, key_heads, heads // key_heads, *after)
 
 
-def _over_features(of_queries: jax.Array, of_keys: jax.Array, block: Block) -> jax.Array:
-    """Contracts (B, T, N, H) with (B, S, K, H) to give (B, N, T, S)."""
-    product = _dot("btkgh,bskh->bkgts", _grouped(of_queries, block, 2), of_keys, block)
-    return lax.collapse(product, 1, 3)
-
-
-def _over_keys(tile: jax.Array, of_keys: jax.Array, block: Block) -> jax.Array:
-    """Contracts (B, N, T, S) with (B, S, K, H) to give (B, T, N, H)."""
-    return lax.collapse(_dot("bkgts,bskh->btkgh", _grouped(tile, block, 1), of_keys, block), 2, 4)
-
-
-def _over_queries(tile: jax.Array, of_queries: jax.Array, block: Block) -> jax.Array:
-    """Contracts (B, N, T, S) with (B, T, N, H) to give (B, S, K, H)."""
-    return _dot(
-        "bkgts,btkgh->bskh", _grouped(tile, block, 1), _grouped(of_queries, block, 2), block
-    )
-
-
-def _products(block: Block, rows: _Span, columns: _Span, kernel: Kernel) -> jax.Array:
-    """A tile of the queries' products with the keys, scaled and capped."""
-    products = _over_features(rows.take(block.query), columns.take(block.key), block)
-    return capped(products * kernel.scale, kernel.soft_cap)
-
-
 def _scores(
     scores: jax.Array, block: Block, rows: _Span, columns: _Span, visible: jax.Array
 ) -> jax.Array:
-    """Adds the bias to `_products`, and masks them."""
+    """Adds the bias to `PortableKernel._products`, and masks them."""
     if block.bias is not None:
         scores += columns.take(rows.take(block.bias, 2), 3).astype(scores.dtype)
     return jnp.where(visible, scores, -jnp.inf)
@@ -139,13 +107,13 @@ class PortableKernel(Kernel):
         def attend(rows: _Span, results: Attended) -> Attended:
             def step(columns: _Span, visible: jax.Array, state: Arrays) -> Arrays:
                 out, peak, total = state
-                products = _products(block, rows, columns, self)
+                products = self._products(block, rows, columns)
                 scores = _scores(products, block, rows, columns, visible)
                 new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(3).mT))
                 weights = jnp.exp(scores - or_zero(new_peak).mT[..., None])
                 decay = jnp.exp(peak - or_zero(new_peak))
-                out = decay[..., None] * out + _over_keys(weights, columns.take(block.value), block)
-                return out, new_peak, decay * total + weights.sum(3).mT
+                part = self._over_keys(weights, columns.take(block.value), block)
+                return decay[..., None] * out + part, new_peak, decay * total + weights.sum(3).mT
 
             out, peak, total = (jnp.zeros_like(rows.take(x)) for x in results)
             empty: Arrays = out, peak - jnp.inf, total
@@ -167,16 +135,19 @@ class PortableKernel(Kernel):
 
             def step(columns: _Span, visible: jax.Array, gradients: Gradients) -> Gradients:
                 dq, dk, dv, dbias = gradients
-                products = _products(block, rows, columns, self)
-                weights = jnp.exp(_scores(products, block, rows, columns, visible) - or_zero(lse))
-                dscores = weights * (_over_features(dout, columns.take(block.value), block) - delta)
+                products = self._products(block, rows, columns)
+                key, value = columns.take(block.key), columns.take(block.value)
+                scores = _scores(products, block, rows, columns, visible)
+                weights = self._only(visible, jnp.exp(scores - or_zero(lse)))
+                dweights = self._over_features(dout, value, block)
+                dscores = weights * self._only(visible, dweights - delta)
                 dbias = None if dbias is None else _add_to_dbias(dbias, dscores, rows, columns)
                 if self.soft_cap is not None:
-                    dscores *= 1 - (products / self.soft_cap) ** 2
+                    dscores *= self._only(visible, 1 - (products / self.soft_cap) ** 2)
                 return (
-                    rows.add(dq, self.scale * _over_keys(dscores, columns.take(block.key), block)),
-                    columns.add(dk, self.scale * _over_queries(dscores, query, block)),
-                    columns.add(dv, _over_queries(weights, dout, block)),
+                    rows.add(dq, self.scale * self._over_keys(dscores, key, block)),
+                    columns.add(dk, self.scale * self._over_queries(dscores, query, block)),
+                    columns.add(dv, self._over_queries(weights, dout, block)),
                     dbias,
                 )
 
@@ -185,3 +156,52 @@ class PortableKernel(Kernel):
         operands = (block.query, block.key, block.value, block.bias if self.with_dbias else None)
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x, sum_dtype(block.query)), operands)
         return _fold(attend, zeros, block.query.shape[1], QUERY_TILE)
+
+    def _products(self, block: Block, rows: _Span, columns: _Span) -> jax.Array:
+        """A tile of the queries' products with the keys, scaled and capped."""
+        products = self._over_features(rows.take(block.query), columns.take(block.key), block)
+        return capped(products * self.scale, self.soft_cap)
+
+    def _over_features(self, of_queries: jax.Array, of_keys: jax.Array, block: Block) -> jax.Array:
+        """Contracts (B, T, N, H) with (B, S, K, H) to give (B, N, T, S)."""
+        product = self._dot("btkgh,bskh->bkgts", _grouped(of_queries, block, 2), of_keys, block)
+        return lax.collapse(product, 1, 3)
+
+    def _over_keys(self, tile: jax.Array, of_keys: jax.Array, block: Block) -> jax.Array:
+        """Contracts (B, N, T, S) with (B, S, K, H) to give (B, T, N, H)."""
+        product = self._dot("bkgts,bskh->btkgh", _grouped(tile, block, 1), of_keys, block)
+        return lax.collapse(product, 2, 4)
+
+    def _over_queries(self, tile: jax.Array, of_queries: jax.Array, block: Block) -> jax.Array:
+        """Contracts (B, N, T, S) with (B, T, N, H) to give (B, S, K, H)."""
+        operands = _grouped(tile, block, 1), _grouped(of_queries, block, 2)
+        return self._dot("bkgts,btkgh->bskh", *operands, block)
+
+    def _dot(self, spec: str, a: jax.Array, b: jax.Array, block: Block) -> jax.Array:
+        """A product in the operands' dtype, summed in the wider one."""
+        a, b = a.astype(block.query.dtype), b.astype(block.query.dtype)
+        return jnp.einsum(spec, a, b, preferred_element_type=sum_dtype(block.query))
+
+    def _only(self, visible: jax.Array, tile: jax.Array) -> jax.Array:
+        """With finite operands, a weight of 0 hides the rest of a tile."""
+        return tile
+
+
+class IsolatingKernel(PortableKernel):
+    """A slower kernel, in which a NaN or an infinity reaches only the tokens that see it.
+
+    In the others it reaches the whole tile, since a hidden key's weight of 0 times NaN is NaN.
+    """
+
+    def _dot(self, spec: str, a: jax.Array, b: jax.Array, block: Block) -> jax.Array:
+        dot = functools.partial(super()._dot, spec, block=block)
+        bad_a, bad_b = ~jnp.isfinite(a), ~jnp.isfinite(b)
+
+        def isolated() -> jax.Array:
+            reached = dot(bad_a, jnp.ones_like(b)) + dot(a != 0, bad_b) > 0
+            return jnp.where(reached, jnp.nan, dot(jnp.where(bad_a, 0, a), jnp.where(bad_b, 0, b)))
+
+        return lax.cond(bad_a.any() | bad_b.any(), isolated, lambda: dot(a, b))
+
+    def _only(self, visible: jax.Array, tile: jax.Array) -> jax.Array:
+        return jnp.where(visible, tile, 0)
