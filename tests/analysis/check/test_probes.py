@@ -59,6 +59,11 @@ def test_the_nan_goes_into_each_operand_in_turn(line):
         sw.check(sw.partitioned("m n, m n -> m n")(update), X, random(8, 12, seed=1), mesh=line)
 
 
+def test_a_shard_map_that_may_refuse_whole_operands(line):
+    mapped = jax.shard_map(jnp.sin, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    sw.check(mapped, X, mesh=line, reference=np.sin)
+
+
 def test_against_a_reference(line):
     with pytest.raises(AssertionError, match="multiplied by"):
         sw.check(clipped(100), X, mesh=line, reference=clipped(100).__wrapped__)

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import jax
 from jax.extend.core import Jaxpr
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
+from shardwise.analysis.check.cases import Case
 from shardwise.analysis.check.function_under_test import FunctionUnderTest
 from shardwise.partitioning.rule.signature import Array
 from shardwise.partitioning.tracing.jaxprs import equations
 from shardwise.partitioning.tracing.op import Op
 from shardwise.partitioning.transforms.primitive import partitioned_p
+from shardwise.shardings.specs import only, to_partition_spec
 
 
 def tile_warnings(function: FunctionUnderTest, meshes: Sequence[Mesh]) -> list[str]:
@@ -44,8 +46,8 @@ def halo_advice(function: FunctionUnderTest, mesh: Mesh) -> str:
     return "".join(dict.fromkeys(lines))
 
 
-def may_not_end(function: FunctionUnderTest, mesh: Mesh) -> bool:
-    """Whether it has a loop whose length depends on the values, such as a solver's."""
+def may_not_end(function: FunctionUnderTest, mesh: Mesh, case: Case) -> bool:
+    """Whether it has a loop whose length depends on the values. `case` is one that it runs in."""
 
     def has_while(jaxpr: Jaxpr) -> bool:
         return any(
@@ -54,16 +56,21 @@ def may_not_end(function: FunctionUnderTest, mesh: Mesh) -> bool:
             for e in equations(jaxpr)
         )
 
-    return has_while(_jaxpr(function, mesh))
+    specs = (to_partition_spec(only(spec, mesh.explicit_axes)) for spec in case.specs)
+    types = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+        for x, spec in zip(function.operands, specs, strict=False)
+    ]
+    return has_while(_jaxpr(function, mesh, types))
 
 
 def _ops(function: FunctionUnderTest, mesh: Mesh) -> list[Op]:
-    calls = equations(_jaxpr(function, mesh))
+    calls = equations(_jaxpr(function, mesh, function.operands))
     return [e.params["op"] for e in calls if e.primitive is partitioned_p]
 
 
-def _jaxpr(function: FunctionUnderTest, mesh: Mesh) -> Jaxpr:
+def _jaxpr(function: FunctionUnderTest, mesh: Mesh, operands: Sequence[object]) -> Jaxpr:
     """The function itself, also where its gradient is under test."""
     with jax.set_mesh(mesh):
         call = jax.make_jaxpr(lambda *xs: FunctionUnderTest.call(function, function.fn, xs))
-        return call(*function.operands).jaxpr
+        return call(*operands).jaxpr
