@@ -17,6 +17,12 @@ STRENGTHS, POINTS = random(6, 20, dtype=np.complex64), random(6, 20, seed=1)
 NUFFT = {"nufft1": sw.Rule("b t j, b j -> b t k", reduction_factors=("j",))}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def finufft_set_up():
+    """FINUFFT's first call may crash if several simulated devices make it at once."""
+    spectrum(STRENGTHS, POINTS).block_until_ready()
+
+
 @pytest.fixture
 def klujax():
     """Importing it changes two of JAX's settings for the whole process."""
