@@ -198,13 +198,14 @@ class Case:
 
 def reduce_first(x, reduction, xp):
     """Compares real parts only, so that the complex step works here too."""
-    if reduction != "logsumexp":
-        # The gradient of jnp.max tests x for equality with its maximum. Under jit, XLA may compute
-        # x twice and round it differently, even on one device. So select with a tolerance.
-        is_extreme = xp.isclose(x.real, getattr(xp, reduction)(x.real, 0), rtol=1e-12, atol=0)
-        return xp.where(is_extreme, x, 0).sum(0)
-    largest = x.real.max(0)
-    return largest + xp.log(xp.exp(x - largest).sum(0))
+    # The gradient of jnp.max tests x for equality with its maximum. Under jit, XLA may compute x
+    # twice and round it differently, even on one device. So no extreme is differentiated.
+    real = x.real if xp is np else lax.stop_gradient(x)
+    if reduction == "logsumexp":
+        largest = real.max(0)
+        return largest + xp.log(xp.exp(x - largest).sum(0))
+    is_extreme = xp.isclose(real, getattr(xp, reduction)(real, 0), rtol=1e-12, atol=0)
+    return xp.where(is_extreme | xp.isnan(real), x, 0).sum(0)
 
 
 def to_next_device(x, axes):
