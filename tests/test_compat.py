@@ -126,7 +126,7 @@ jax.numpy.ones(2) + 1
 
 def test_stack_frames_can_be_left_out_of_the_rest_of_a_module():
     def lower(ctx, x):
-        _compat.stop_recording_stack_frames(ctx.module_context)
+        _compat.stop_recording_stack_frames(ctx)
         return [x]
 
     stop = Primitive("stop")
@@ -161,13 +161,6 @@ def test_a_layout_constraint_never_gathers():
     x = put(random(8, 6), make_mesh(AxisType.Auto, x=2), P("x"))
     assert kinds(constrained, x) == []
     assert ("LayoutConstraint" in jax.jit(constrained).lower(x).as_text()) != _compat.HAS_GSPMD
-
-
-def test_text_with_constants_tells_large_constants_apart():
-    def text(constant):
-        return _compat.text_with_constants(jax.jit(lambda x: x + constant).trace(1.0))
-
-    assert text(random(500)) == text(random(500)) != text(random(500, seed=1))
 
 
 def only_equation(function, *args):

@@ -64,14 +64,15 @@ def compile_afresh(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.
         return lowered.compile({"xla_dump_large_constants": False, **options})
 
 
-def stop_recording_stack_frames(context: mlir.ModuleContext) -> None:
-    """Lowers the rest of one module without stack frames.
+def stop_recording_stack_frames(ctx: mlir.LoweringRuleContext) -> tuple[()]:
+    """A lowering rule, after which the rest of its module has no stack frames.
 
     JAX reads `jax_traceback_in_locations_limit` only when it begins to lower a module.
     """
-    caches = context.traceback_caches
+    caches = ctx.module_context.traceback_caches
     with _config.traceback_in_locations_limit(0):
         caches.traceback_to_location_cache = type(caches)().traceback_to_location_cache
+    return ()
 
 
 @contextmanager
@@ -147,14 +148,6 @@ def splash_attention() -> tuple[Callable[..., Any], ...]:
 def with_layout_constraint(array: jax.Array, layout: Any) -> jax.Array:
     """Left out before JAX 0.12, where the constraint is lost and gathers its operand besides."""
     return _with_layout_constraint(array, layout) if jax.__version_info__ >= (0, 12) else array
-
-
-def text_with_constants(traced: jax.stages.Traced) -> str:
-    """A program's StableHLO. JAX 0.12 would turn its large constants into arguments."""
-    return traced.lower(
-        lowering_platforms=(jax.default_backend(),),
-        _private_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
-    ).as_text()
 
 
 def attributes_of(equation: JaxprEqn) -> dict[str, Any]:

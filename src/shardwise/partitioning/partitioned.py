@@ -3,21 +3,23 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.tree_util import DictKey, PyTreeDef
 
 from shardwise._messages import short_repr
-from shardwise.partitioning.lowering.known_shardings import OutShardings, of_arrays
-from shardwise.partitioning.lowering.shard_map import plan_for_shard_map
+from shardwise.partitioning.lowering.shardings import OutShardings, of_arrays
 from shardwise.partitioning.planning.plan import Plan
 from shardwise.partitioning.rule.rule import Rule
 from shardwise.partitioning.tracing.arguments import Parameters
+from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.closures import COPIED_ATTRIBUTES
 from shardwise.partitioning.tracing.definition import Call, Definition, RuleFunction
 from shardwise.partitioning.tracing.passes import Vjp
+from shardwise.partitioning.tracing.per_device import choose_plan
 from shardwise.partitioning.transforms import autodiff, batching, custom_vjp, remat
 from shardwise.shardings.out_sharding import OutSharding, finish, resolve
 
@@ -90,26 +92,7 @@ def partitioned(
         >>> project(jnp.ones((4, 8)), jnp.ones((8, 2))).shape
         (4, 2)
     """
-    return _decorator(rule, static_argnums, static_argnames, rule_options, is_builtin=False)
 
-
-def builtin(rule: RuleFunction, *, static_argnames: Iterable[str]) -> Decorator:
-    """`partitioned` for the package's own kernels. See `Definition` for what they promise."""
-    return _decorator(rule, (), static_argnames, {}, is_builtin=True)
-
-
-def definition_of(op: "PartitionedOp") -> Definition:
-    """For `with_rules`, which makes its own calls of a user's op."""
-    return op._definition
-
-
-def _decorator(
-    rule: str | Rule | RuleFunction,
-    static_argnums: int | Iterable[int],
-    static_argnames: str | Iterable[str],
-    rule_options: Mapping[str, Any],
-    is_builtin: bool,
-) -> Decorator:
     def as_rule(rule: object) -> Rule:
         if isinstance(rule, str):
             return Rule(rule, **rule_options)
@@ -131,18 +114,36 @@ def _decorator(
                 "Write @partitioned('m k, k n -> m n', ...) above the kernel, rule included."
             )
         parameters = Parameters(kernel, static_argnums, static_argnames)
-        return PartitionedOp(kernel, Definition(kernel, parsed, as_rule, parameters, is_builtin))
+        return PartitionedOp(Definition(kernel, parsed, as_rule, parameters))
 
     parsed = rule if callable(rule) else as_rule(rule)
     return decorate
 
 
+def builtin(rule: RuleFunction, *, static_argnames: Iterable[str]) -> Decorator:
+    """`partitioned` for the package's own kernels. See `Definition` for what they promise."""
+
+    def decorate(kernel: Callable[..., Any]) -> PartitionedOp:
+        op = partitioned(rule, static_argnames=static_argnames)(kernel)
+        op._definition.is_builtin = True
+        return op
+
+    return decorate
+
+
+def definition_of(op: "PartitionedOp") -> Definition:
+    """For `with_rules`, which makes its own calls of a user's op."""
+    return op._definition
+
+
 class PartitionedOp:
     """What `partitioned` returns. Call it as you would the kernel."""
 
-    def __init__(self, kernel: Callable[..., Any], definition: Definition) -> None:
-        functools.update_wrapper(self, kernel, updated=())
-        self.__signature__ = definition.parameters.signature_with_out_sharding()
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.kernel, updated=())
+        keyword = inspect.Parameter("out_sharding", inspect.Parameter.KEYWORD_ONLY, default=None)
+        named = {**definition.parameters.signature.parameters, keyword.name: keyword}
+        self.__signature__ = inspect.Signature(sorted(named.values(), key=lambda p: p.kind))
         self._definition = definition
         self._bound: tuple[object, ...] = ()  # the instance, for a method
 
@@ -162,7 +163,7 @@ class PartitionedOp:
         """
         call, _, resolved = self._prepare(args, kwargs, out_sharding)
         shardings = of_arrays(call.op, call.operands, resolved)
-        plan, _ = plan_for_shard_map(call.op, shardings)
+        plan, _ = choose_plan(call.op, shardings)
         if call.passes is None:
             return plan
         return dataclasses.replace(plan, backward=custom_vjp.backward_plan(call.passes, shardings))
@@ -206,7 +207,7 @@ class PartitionedOp:
             >>> jax.grad(lambda w: scale(jnp.ones((4, 2)), w).sum())(jnp.ones(2))
             Array([4., 4.], dtype=float32)
         """
-        self._definition.set_vjp(Vjp.of(forward, backward, residuals))
+        self._definition.vjp, self._definition.cache = Vjp.of(forward, backward, residuals), Cache()
 
     def __get__(self, instance: object, owner: type | None = None) -> "PartitionedOp":
         """Binds a method. Any other op that is stored on a class is called without the instance."""
@@ -224,7 +225,7 @@ class PartitionedOp:
     def _prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any], out_sharding: Any
     ) -> tuple[Call, list[OutSharding], OutShardings]:
-        call = self._definition.call((*self._bound, *args), kwargs)
+        call = self._definition.call((*self._bound, *args), kwargs, out_sharding)
         requested = self._one_for_each_result(out_sharding, call.result_tree)
         resolved = tuple(
             resolve(out_sharding, result.shape, call.operands)
@@ -256,4 +257,4 @@ class PartitionedOp:
 
 # A kernel may call another op.
 COPIED_ATTRIBUTES[PartitionedOp] = {"_definition", "_bound", "__wrapped__"}
-COPIED_ATTRIBUTES[Definition] = {"_kernel", "_vjp"}
+COPIED_ATTRIBUTES[Definition] = {"kernel", "vjp"}

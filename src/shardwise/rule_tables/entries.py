@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -164,14 +163,12 @@ def _replacement(
 
 
 def _as_composite(equation: JaxprEqn, attributes: dict[str, Any], op: Op) -> Op:
-    def transform(kernel: Kernel) -> Kernel:
-        return lambda assignment, blocks: jax.lax.composite(
-            lambda *blocks, **_: kernel(assignment, blocks),
-            equation.params["name"],
-            equation.params["version"],
-        )(*blocks, **attributes)
+    def composite(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
+        name, version = equation.params["name"], equation.params["version"]
+        call = jax.lax.composite(lambda *blocks, **_: kernel(assignment, blocks), name, version)
+        return call(*blocks, **attributes)
 
-    return replace(op.transformed("", transform), name=op.name)
+    return op.transformed("", composite)
 
 
 def _check_results(op: Op, equation: JaxprEqn) -> None:

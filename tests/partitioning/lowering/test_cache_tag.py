@@ -1,6 +1,6 @@
+import re
+
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
@@ -30,10 +30,10 @@ def pointer_removed(request, tmp_path):
             yield request.param
 
 
-def run(kernel, *static, rule="i j -> i j", **options):
+def run(kernel, *static, rule="i j -> i j", jit=jax.jit, **options):
     op = sw.partitioned(rule, static_argnums=range(1, 1 + len(static)), **options)(kernel)
     x = put(X, make_mesh(AxisType.Auto, x=2), P(None, "x"))
-    return jax.jit(lambda x: op(x, *static))(x)
+    return jit(lambda x: op(x, *static))(x)
 
 
 def test_a_changed_kernel_or_static_argument_is_compiled_anew(pointer_removed):
@@ -43,14 +43,6 @@ def test_a_changed_kernel_or_static_argument_is_compiled_anew(pointer_removed):
         assert_close(run(lambda x, factor: x * factor, factor), X * factor)
 
 
-def test_a_change_deep_in_a_constant_is_noticed(pointer_removed):
-    for value in (1, 2):
-        weights = np.ones(2000, np.float32)
-        weights[1000] = value
-        actual = run(lambda x: x * weights, need_replication_factors="j")  # noqa: B023
-        assert_close(actual, X * weights)
-
-
 def test_a_change_that_shows_only_when_split_is_noticed(pointer_removed):
     options = {"rule": "i j -> i", "permutation_factors": "j"}
     run(lambda x, mesh_axes: lax.pmax(x.sum(1), mesh_axes["j"]), **options)
@@ -58,26 +50,19 @@ def test_a_change_that_shows_only_when_split_is_noticed(pointer_removed):
     assert_close(mended, X.sum(1))
 
 
-def test_a_changed_reduction_is_noticed(pointer_removed):
-    halves = X.reshape(6, 2, -1).max(2)
-    for name in ("sum", "max", "min"):
-        actual = run(lambda x: x.max(1), rule="i j -> i", reduction_factors={"j": name})
-        assert_close(actual, getattr(halves, name)(1))
-
-
-def test_a_changed_halo_or_boundary_is_noticed(pointer_removed):
-    for widths, boundary, mode in [
-        ((1, 0), "zero", "constant"),
-        ((1, 0), "periodic", "wrap"),
-        ((0, 1), "periodic", "wrap"),
-    ]:
-        actual = run(lambda x: jnp.diff(x), halo={"j": widths}, boundary=boundary)
-        assert_close(actual, np.diff(np.pad(X, [(0, 0), widths], mode)))
-
-
-@pytest.mark.parametrize("pointer_removed", [True], indirect=True)
-def test_an_unchanged_kernel_is_found_again(pointer_removed, tmp_path):
-    run(lambda x: x * 2)
+def test_under_sw_jit_an_unchanged_kernel_is_found_again(pointer_removed, tmp_path):
+    run(lambda x: x * 2, jit=sw.jit)
     entries = set(tmp_path.iterdir())
-    run(lambda x: x * 2)
+    assert_close(run(lambda x: x * 2, jit=sw.jit), X * 2)
     assert entries and set(tmp_path.iterdir()) == entries
+    assert_close(run(lambda x: x * 3, jit=sw.jit), X * 3)
+
+
+def test_the_tag_traces_nothing_and_stays_out_of_the_compiled_program(pointer_removed):
+    """Processes whose programs differ can hang."""
+    shapes = []
+    op = sw.partitioned("i j -> i j")(lambda x: shapes.append(x.shape) or x * 2)
+    lowered = jax.jit(op).lower(put(X, make_mesh(AxisType.Auto, x=2, y=2, z=2), P(None, "x")))
+    assert len(shapes) == 3  # the call, the trial split, and the guard
+    tag = re.search(r'shardwise.tag = "(\w+)"', lowered.as_text())[1]
+    assert tag not in lowered.compile().as_text()

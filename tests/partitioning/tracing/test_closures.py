@@ -108,6 +108,25 @@ def test_an_eager_call_sees_what_the_copy_does_not(mesh, holder):
             np.testing.assert_array_equal(jax.vmap(op)(x[None])[0], X * factor)
 
 
+def test_a_repeated_eager_call_traces_the_kernel_once(mesh):
+    shapes = []
+    op = elementwise(lambda x: shapes.append(x.shape) or x)
+    for spec, block in [(P("x"), (4, 12)), (P("y"), (2, 12)), (None, (8, 12))]:
+        x = put(X, mesh, spec) if spec else X
+        op(x)
+        shapes.clear()
+        assert_close(op(x), X)
+        assert shapes == [block]
+
+
+def test_an_eager_call_sees_a_change_in_the_structure_of_its_results(mesh):
+    read, assign = state.in_another_module()
+    op, x = elementwise(lambda x: read()(x)), put(X, mesh, P("x"))
+    for pack in (lambda x: x, lambda x: (x,), lambda x: {"a": x}, lambda x: {"b": x}):
+        assign(pack)
+        assert_close([op(x), op(x)], [pack(X)] * 2)
+
+
 def test_a_rule_that_alone_has_changed_is_seen(mesh, axis_type):
     settings = types.ModuleType("settings")
     kernel = jax.custom_vjp(lambda x: x)

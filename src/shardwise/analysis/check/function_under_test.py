@@ -19,7 +19,7 @@ from shardwise.analysis.check.comparison import is_key, key_data, on_host
 from shardwise.analysis.check.precision import eps, is_narrow
 from shardwise.analysis.text import positional_names
 from shardwise.partitioning.jit.api import jit
-from shardwise.partitioning.lowering.sw_jit_requests import collecting_requests
+from shardwise.partitioning.tracing.context import set_to, sw_jit_requests
 from shardwise.partitioning.tracing.jaxprs import calls_host, evaluate
 from shardwise.shardings.constraint import typed_as
 from shardwise.shardings.specs import to_partition_spec
@@ -181,7 +181,7 @@ def _compile(fn: Callable[..., Any], operands: Sequence[jax.Array]) -> jax.stage
     `jax.jit` would run a Shardwise op whole, and then any rule would pass. A hand-written op with a
     host callback would crash the process.
     """
-    with collecting_requests() as requests:
+    with set_to(sw_jit_requests, []) as requests:
         lowered = jax.jit(fn).lower(*operands)
         for holder in partition_holders(lowered):
             holder.partition = functools.partial(_watching_for_host_callbacks, holder.partition)

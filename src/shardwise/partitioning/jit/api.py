@@ -10,7 +10,7 @@ import jax
 from shardwise import _compat
 from shardwise.partitioning.jit.call_sites import with_call_sites
 from shardwise.partitioning.jit.two_passes import in_two_passes
-from shardwise.partitioning.lowering.sw_jit_requests import request_sw_jit
+from shardwise.partitioning.tracing.context import request_sw_jit
 from shardwise.partitioning.tracing.jaxprs import evaluate
 
 

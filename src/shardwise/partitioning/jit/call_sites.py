@@ -42,7 +42,7 @@ def with_call_sites(closed: ClosedJaxpr) -> ClosedJaxpr:
             return equation.replace(primitive=call_site_p, params={"site": site})
         return None
 
-    return edited(closed, replacement=as_call_site)
+    return edited(closed, as_call_site)
 
 
 @call_site_p.def_effectful_abstract_eval

@@ -1,5 +1,6 @@
 """Does for a hand-written `custom_partitioning` op what XLA's partitioner would do."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 from shardwise.partitioning.lowering.functions import ArrayFunction, constrained
+from shardwise.partitioning.lowering.shard_map import map_blocks
 from shardwise.partitioning.rule.signature import Shape
+from shardwise.partitioning.tracing.building import as_operand
+from shardwise.partitioning.tracing.op import Arrays, Types
 from shardwise.partitioning.tracing.per_device import Shardings
 from shardwise.shardings.decoding import decode_uneven
-from shardwise.shardings.specs import Spec, block_count, block_shape, to_partition_spec
-
-Types = Sequence[jax.ShapeDtypeStruct]
+from shardwise.shardings.specs import Spec, block_count, block_shape
 
 
 def partition_by_hand(
@@ -27,8 +29,7 @@ def partition_by_hand(
     mesh = shardings.mesh
 
     def received(types: Types, specs: Sequence[Spec]) -> list[jax.ShapeDtypeStruct]:
-        named = (NamedSharding(mesh, to_partition_spec(spec)) for spec in specs)
-        return [t.update(sharding=sharding) for t, sharding in zip(types, named, strict=True)]
+        return [t.update(sharding=s) for t, s in zip(types, shardings.named(specs), strict=True)]
 
     own_mesh, lower_fn, result_shardings, operand_shardings = params["partition"](
         *params["static_args"],
@@ -37,8 +38,9 @@ def partition_by_hand(
         out_tree.unflatten(received(results, shardings.out_specs)),
     )
     region = _mesh_of_region(own_mesh, mesh.abstract_mesh)
-    in_specs = _specs(name, in_tree.flatten_up_to(operand_shardings), operands, region)
-    out_specs = _specs(name, out_tree.flatten_up_to(result_shardings), results, region)
+    spec_of = functools.partial(_spec, name, region)
+    in_specs = tuple(map(spec_of, in_tree.flatten_up_to(operand_shardings), operands))
+    out_specs = tuple(map(spec_of, out_tree.flatten_up_to(result_shardings), results))
     expected = [
         (block_shape(_padded(type_.shape, spec, region), spec, region.shape), str(type_.dtype))
         for type_, spec in zip(results, out_specs, strict=True)
@@ -54,22 +56,12 @@ def partition_by_hand(
             )
         return returned
 
-    def mapped(*arrays: jax.Array) -> Sequence[jax.Array]:
+    def mapped(*arrays: jax.Array) -> Arrays:
         # The constraints keep the rest of the program sharded as propagation left it.
-        arrays = tuple(constrained(arrays, mesh.abstract_mesh, shardings.in_specs))
-        padded = [
-            _resized(x, _padded(x.shape, spec, region))
-            for x, spec in zip(arrays, in_specs, strict=True)
-        ]
-        with jax.sharding.use_abstract_mesh(region):
-            returned = jax.shard_map(
-                per_device,
-                mesh=region,
-                in_specs=tuple(map(to_partition_spec, in_specs)),
-                out_specs=list(map(to_partition_spec, out_specs)),
-                axis_names=set(region.auto_axes),
-                check_vma=False,
-            )(*padded)
+        data = constrained(list(map(as_operand, arrays)), mesh.abstract_mesh, shardings.in_specs)
+        pairs = zip(data, in_specs, strict=True)
+        padded = [_resized(x, _padded(x.shape, spec, region)) for x, spec in pairs]
+        returned = map_blocks(per_device, Shardings(region, in_specs, out_specs), padded)
         returned = [_resized(y, type_.shape) for y, type_ in zip(returned, results, strict=True)]
         return constrained(returned, mesh.abstract_mesh, shardings.out_specs)
 
@@ -96,27 +88,19 @@ def _mesh_of_region(returned: Mesh | AbstractMesh, given: AbstractMesh) -> Abstr
     return AbstractMesh(returned.axis_sizes, returned.axis_names, types)
 
 
-def _specs(name: str, returned: Sequence[Sharding], types: Types, mesh: AbstractMesh) -> list[Spec]:
-    specs = []
-    for sharding, type_ in zip(returned, types, strict=True):
-        if not isinstance(sharding, Sharding):
-            raise ValueError(
-                f"The partition callback of {name} must return a Sharding for each array, such as "
-                f"NamedSharding(mesh, spec), but it returns {sharding!r}."
-            )
-        spec = decode_uneven(sharding, type_.ndim, mesh.shape)
-        if not _describes(spec, sharding, mesh):
-            raise ValueError(
-                f"The partition callback of {name} returns {sharding}, which no PartitionSpec on "
-                f"the returned mesh {dict(mesh.shape)} describes. Return shardings on that mesh."
-            )
-        specs.append(spec)
-    return specs
-
-
-def _describes(spec: Spec, sharding: Sharding, mesh: AbstractMesh) -> bool:
+def _spec(name: str, mesh: AbstractMesh, sharding: Sharding, type_: jax.ShapeDtypeStruct) -> Spec:
+    if not isinstance(sharding, Sharding):
+        raise ValueError(
+            f"The partition callback of {name} must return a Sharding for each array, such as "
+            f"NamedSharding(mesh, spec), but it returns {sharding!r}."
+        )
+    spec, divisible = decode_uneven(sharding, type_.ndim, mesh.shape), (mesh.size,) * type_.ndim
     # Checked first, since JAX 0.10's `shard_shape` fails on a mesh with Manual axes.
     if isinstance(sharding, NamedSharding) and sharding.mesh.shape_tuple == mesh.shape_tuple:
-        return True
-    divisible = (mesh.size,) * len(spec)
-    return sharding.shard_shape(divisible) == block_shape(divisible, spec, mesh.shape)
+        return spec
+    if sharding.shard_shape(divisible) != block_shape(divisible, spec, mesh.shape):
+        raise ValueError(
+            f"The partition callback of {name} returns {sharding}, which no PartitionSpec on "
+            f"the returned mesh {dict(mesh.shape)} describes. Return shardings on that mesh."
+        )
+    return spec

@@ -1,7 +1,6 @@
 """Runs Shardy's propagation on a lowered program, and reads the shardings of its placeholders."""
 
 import functools
-from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from shardwise.shardings.specs import to_partition_spec
 
-SITE_ATTRIBUTE = "shardwise.site"
+SITE = "shardwise_site"  # the key in `set_xla_metadata` for the number of a call site
 
 
 class Propagated(NamedTuple):
@@ -22,7 +21,7 @@ class Propagated(NamedTuple):
 
 
 def propagate(lowered: ir.Module) -> dict[int, Propagated]:
-    """The shardings around each operation that has `SITE_ATTRIBUTE`, by its value.
+    """The shardings around each operation that has a `SITE`, by that number.
 
     An operation whose results are unused may be missing.
     """
@@ -36,22 +35,18 @@ def propagate(lowered: ir.Module) -> dict[int, Propagated]:
         def named(attribute: ir.Attribute | None) -> NamedSharding | None:
             return None if attribute is None else _named_sharding(attribute, symbols)
 
-        return {
-            ir.IntegerAttr(operation.attributes[SITE_ATTRIBUTE]).value: Propagated(
-                tuple(named(_sharding_of(value)) for value in operation.operands),
-                tuple(named(_sharding_of(value)) for value in operation.results),
-            )
-            for operation in _operations(module)
-            if SITE_ATTRIBUTE in operation.attributes
-        }
+        def read(operation: ir.Operation) -> ir.WalkResult:
+            attributes, name = operation.attributes, "mhlo.frontend_attributes"
+            if name in attributes and SITE in (metadata := ir.DictAttr(attributes[name])):
+                found[int(ir.StringAttr(metadata[SITE]).value)] = Propagated(
+                    tuple(named(_sharding_of(value)) for value in operation.operands),
+                    tuple(named(_sharding_of(value)) for value in operation.results),
+                )
+            return ir.WalkResult.ADVANCE
 
-
-def _operations(parent: ir.Operation) -> Iterator[ir.Operation]:
-    for region in parent.regions:
-        for block in region:
-            for operation in block:
-                yield operation.operation
-                yield from _operations(operation.operation)
+        found: dict[int, Propagated] = {}
+        module.walk(read)
+        return found
 
 
 def _sharding_of(value: ir.Value) -> ir.Attribute | None:

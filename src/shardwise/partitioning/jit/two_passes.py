@@ -1,14 +1,16 @@
 """Lowers a program twice: with placeholders, for propagation, and then with `shard_map`s."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.interpreters.mlir import LoweringRuleContext
@@ -17,28 +19,20 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from shardwise import _compat
 from shardwise.partitioning.jit.call_sites import CallSite, call_site_p
 from shardwise.partitioning.jit.hand_written import partition_by_hand
-from shardwise.partitioning.jit.propagation import SITE_ATTRIBUTE, Propagated, propagate
-from shardwise.partitioning.lowering import routes
+from shardwise.partitioning.jit.propagation import SITE, Propagated, propagate
+from shardwise.partitioning.lowering import functions, routes
 from shardwise.partitioning.lowering.callbacks import with_rule
-from shardwise.partitioning.lowering.functions import (
-    ArrayFunction,
-    Values,
-    as_auto,
-    avals_in,
-    device_count,
-    finest_mesh,
-    lower_on_one_device,
-    lower_untyped,
-    lower_with_devices,
-    with_result_shardings,
-)
-from shardwise.partitioning.lowering.shard_map import after_propagation
-from shardwise.partitioning.tracing.jaxprs import evaluate
+from shardwise.partitioning.lowering.functions import ArrayFunction, auto_mesh, avals_in
+from shardwise.partitioning.lowering.shard_map import through_shard_map
+from shardwise.partitioning.tracing.building import plain_type, type_of_operand
+from shardwise.partitioning.tracing.context import set_to
 from shardwise.partitioning.tracing.op import Op
 from shardwise.partitioning.tracing.per_device import Shardings
-from shardwise.shardings.decoding import decode_uneven
+from shardwise.shardings.decoding import decode
 from shardwise.shardings.known import mesh_in_effect
-from shardwise.shardings.specs import Spec, dividing_prefix, only
+from shardwise.shardings.specs import Spec, only
+
+_Pass = Callable[[LoweringRuleContext, CallSite, AbstractMesh], ArrayFunction]
 
 
 class _FirstPass(NamedTuple):
@@ -50,20 +44,15 @@ class _FirstPass(NamedTuple):
 _first_pass: ContextVar[Callable[[], _FirstPass]] = ContextVar("first_pass")
 
 
-@contextmanager
 def in_two_passes(
     traced: jax.stages.Traced, platforms: tuple[str, ...] | None = None
-) -> Iterator[None]:
+) -> AbstractContextManager[Callable[[], _FirstPass]]:
     """Lets JAX lower the call sites of `traced`.
 
     The first pass runs when a site asks for its shardings. None does if JAX has cached the program,
     or if its types give every sharding.
     """
-    before = _first_pass.set(functools.cache(lambda: _run_first_pass(traced, platforms)))
-    try:
-        yield
-    finally:
-        _first_pass.reset(before)
+    return set_to(_first_pass, functools.cache(lambda: _run_first_pass(traced, platforms)))
 
 
 def _run_first_pass(traced: jax.stages.Traced, platforms: tuple[str, ...] | None) -> _FirstPass:
@@ -77,83 +66,59 @@ def _run_first_pass(traced: jax.stages.Traced, platforms: tuple[str, ...] | None
     return _FirstPass(shardings, _compat.devices_of(lowered), functools.cache(_mapped))
 
 
-def _lower_first_pass(ctx: LoweringRuleContext, *operands: ir.Value, site: CallSite) -> Values:
-    def as_placeholder(mesh: AbstractMesh) -> Values:
-        op = site.equation.params.get("op")
-        mesh = finest_mesh(device_count(ctx, mesh)) if mesh.empty else as_auto(mesh)
-        results = lower_with_devices(ctx, operands, with_rule(op) if op else site, mesh)
-        number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), site.number)
-        ir.OpResult(results[0]).owner.attributes[SITE_ATTRIBUTE] = number
-        return results
-
-    return _lower_site(ctx, operands, site, as_placeholder)
-
-
-def _lower_second_pass(ctx: LoweringRuleContext, *operands: ir.Value, site: CallSite) -> Values:
-    def as_shard_map(mesh: AbstractMesh) -> Values:
-        first_pass = _first_pass.get()()
-        dead = Propagated((None,) * len(operands), (None,) * len(ctx.avals_out))
-        shardings = _on_one_mesh(ctx, first_pass.shardings.get(site.number, dead), mesh)
-        mesh = shardings.mesh.abstract_mesh
-        if op := site.equation.params.get("op"):
-            with op.context.with_settings():
-                return lower_untyped(ctx, operands, first_pass.mapped(op, shardings), mesh)
-        if first_pass.devices and not mesh.manual_axes:  # as JAX's own callback gets them
-            devices = np.reshape(first_pass.devices, mesh.axis_sizes)
-            shardings = shardings._replace(mesh=Mesh(devices, mesh.axis_names, mesh.axis_types))
-        types = [list(map(_stored_type, avals)) for avals in (avals_in(ctx), ctx.avals_out)]
-        function = partition_by_hand(site.equation.params, shardings, *types)
-        return lower_untyped(ctx.replace(avals_in=types[0]), operands, function, mesh)
-
-    return _lower_site(ctx, operands, site, as_shard_map)
-
-
 def _lower_site(
-    ctx: LoweringRuleContext,
-    operands: Values,
-    site: CallSite,
-    on_auto_axes: Callable[[AbstractMesh], Values],
-) -> Values:
-    params = site.equation.params
+    on_auto_axes: _Pass, ctx: LoweringRuleContext, *operands: ir.Value, site: CallSite
+) -> list[ir.Value]:
+    params, function_for = site.equation.params, functools.partial(on_auto_axes, ctx, site)
     if "op" in params:
-        return routes.lower(ctx, *operands, **params, on_auto_axes=on_auto_axes)
+        return routes.lower(ctx, *operands, **params, under_sw_jit=function_for)
     mesh = mesh_in_effect(aval.sharding.mesh for aval in avals_in(ctx))
-    if device_count(ctx, mesh) == 1:
-        return lower_on_one_device(ctx, operands, lambda *xs: evaluate(params["call"], xs), mesh)
-    results = on_auto_axes(mesh)
-    return with_result_shardings(ctx, results, mesh, [None] * len(results))
+    is_split = functions.device_count(ctx, mesh) > 1
+    function = function_for(mesh) if is_split else jaxpr_as_fun(params["call"])
+    return functions.lower_function(ctx, operands, function, mesh)
 
 
-def _stored_type(aval: ShapedArray) -> jax.ShapeDtypeStruct:
-    """XLA knows a random key only as its data, and so does a `partition` callback."""
-    type_ = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-    return jax.eval_shape(jax.random.key_data, type_) if is_key else type_
+def _placeholder(ctx: LoweringRuleContext, site: CallSite, mesh: AbstractMesh) -> ArrayFunction:
+    op = site.equation.params.get("op")
+
+    def numbered(*operands: jax.Array) -> list[jax.Array]:
+        with set_xla_metadata(**{SITE: site.number}):
+            return list((with_rule(op) if op else site)(*operands))
+
+    return numbered
 
 
-def _on_one_mesh(ctx: LoweringRuleContext, propagated: Propagated, mesh: AbstractMesh) -> Shardings:
+def _propagated(ctx: LoweringRuleContext, site: CallSite, mesh: AbstractMesh) -> ArrayFunction:
     """`mesh` is the one in the operands' types, which name none if only `jit`'s options do."""
-    if mesh.empty:
-        meshes = (s.mesh for s in propagated.operands + propagated.results if s is not None)
-        mesh = next(meshes, finest_mesh(device_count(ctx, mesh))).abstract_mesh
-    mesh = as_auto(mesh)
+    first_pass, op = _first_pass.get()(), site.equation.params.get("op")
+    dead = Propagated((None,) * len(ctx.avals_in), (None,) * len(ctx.avals_out))
+    operands, results = first_pass.shardings.get(site.number, dead)
+    named = (sharding.mesh.abstract_mesh for sharding in operands + results if sharding)
+    mesh = auto_mesh(ctx, next(named, mesh) if mesh.empty else mesh)
 
-    def spec(sharding: NamedSharding | None, aval: ShapedArray) -> Spec:
-        return only(decode_uneven(sharding, _stored_type(aval).ndim, mesh.shape), mesh.auto_axes)
+    def stored(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+        """XLA knows a random key only as its data, and so does a `partition` callback."""
+        return type_of_operand(plain_type(aval.update(weak_type=False)))
 
-    in_specs = tuple(map(spec, propagated.operands, avals_in(ctx)))
-    return Shardings(mesh, in_specs, tuple(map(spec, propagated.results, ctx.avals_out)))
+    def spec(sharding: NamedSharding | None, type_: jax.ShapeDtypeStruct) -> Spec:
+        shape = type_.shape if op else (0,) * type_.ndim  # a hand-written op takes uneven blocks
+        return only(decode(sharding, shape, mesh.shape), mesh.auto_axes)
+
+    in_types, out_types = tuple(map(stored, avals_in(ctx))), tuple(map(stored, ctx.avals_out))
+    specs = tuple(map(spec, operands, in_types)), tuple(map(spec, results, out_types))
+    shardings = Shardings(mesh, *specs)
+    if op:
+        return first_pass.mapped(op, shardings)
+    if first_pass.devices and not mesh.manual_axes:  # as JAX's own callback gets them
+        devices = np.reshape(first_pass.devices, mesh.axis_sizes)
+        shardings = Shardings(Mesh(devices, mesh.axis_names, mesh.axis_types), *specs)
+    return partition_by_hand(site.equation.params, shardings, in_types, out_types)
 
 
 def _mapped(op: Op, shardings: Shardings) -> ArrayFunction:
-    def evenly(spec: Spec, type_: jax.ShapeDtypeStruct) -> Spec:
-        pairs = zip(spec, type_.shape, strict=True)
-        return tuple(dividing_prefix(axes, size, shardings.axis_sizes) for axes, size in pairs)
-
-    in_specs = tuple(map(evenly, shardings.in_specs, op.operand_types))
-    out_specs = tuple(map(evenly, shardings.out_specs, op.result_types))
-    mapped = after_propagation(op, Shardings(shardings.mesh, in_specs, out_specs))
-    return jax.jit(mapped, inline=_compat.INLINE)
+    op.guard()  # here, since a failure to trace the blocks is only a warning
+    return jax.jit(through_shard_map(op, shardings, is_propagated=True), inline=_compat.INLINE)
 
 
-mlir.register_lowering(call_site_p, _lower_second_pass, cacheable=False)
+_lower_first_pass = functools.partial(_lower_site, _placeholder)
+mlir.register_lowering(call_site_p, functools.partial(_lower_site, _propagated), cacheable=False)

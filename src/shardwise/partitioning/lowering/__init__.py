@@ -1,1 +1,1 @@
-"""The routes by which an op reaches XLA, and the choice between them."""
+"""The three routes by which an op reaches XLA, and the choice between them."""

@@ -1,36 +1,38 @@
-"""The route for Auto axes: `custom_partitioning`, with a rule and all three callbacks."""
+"""The route for Auto axes under `jax.jit`: `custom_partitioning`, with a rule and the callbacks."""
 
 import functools
-from typing import Any
+import uuid
+from collections.abc import Sequence
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
+from shardwise import _compat
 from shardwise.partitioning.lowering.functions import ArrayFunction
-from shardwise.partitioning.lowering.known_shardings import OutShardings, open_specs
 from shardwise.partitioning.lowering.shardy_rule import shardy_rule
-from shardwise.partitioning.lowering.stack_frames import drop_stack_frames
 from shardwise.partitioning.planning.plan import result_specs
 from shardwise.partitioning.tracing.context import NO_MESH
-from shardwise.partitioning.tracing.fingerprint import Trace
-from shardwise.partitioning.tracing.jaxprs import calls_host, edited, evaluate
-from shardwise.partitioning.tracing.op import Op, Split, Types
-from shardwise.partitioning.tracing.per_device import Shardings, partitioned_or_whole
+from shardwise.partitioning.tracing.jaxprs import edited, evaluate
+from shardwise.partitioning.tracing.op import Op, Types
+from shardwise.partitioning.tracing.per_device import Shardings, per_device
 from shardwise.shardings.decoding import decode
-from shardwise.shardings.specs import Spec, to_partition_spec
+from shardwise.shardings.specs import OpenSpec, Spec, to_partition_spec
 
 
-def with_callbacks(op: Op, mesh: AbstractMesh, out_shardings: OutShardings) -> ArrayFunction:
+def through_callbacks(
+    op: Op, mesh: AbstractMesh, requested: Sequence[OpenSpec | None]
+) -> ArrayFunction:
     """The op as a function that XLA will call back to partition."""
     if not op.signature.operands:
         return op
     op.guard()  # here, since XLA would turn the error into an internal one
     # XLA aborts on a per-device function whose collectives name an axis that needs escaping.
-    aliases = {axis: f"axis_{index}" for index, axis in enumerate(mesh.axis_names)}
-    if all(str(axis).isascii() and str(axis).isidentifier() for axis in aliases):
-        aliases = {axis: axis for axis in aliases}
+    is_plain = all(str(axis).isascii() and str(axis).isidentifier() for axis in mesh.axis_names)
+    aliases = {axis: axis if is_plain else f"axis_{i}" for i, axis in enumerate(mesh.axis_names)}
     alias_mesh = AbstractMesh(mesh.axis_sizes, tuple(aliases.values()), mesh.axis_types)
 
     # XLA calls `partition` for each call of the op, and most calls have the same shardings.
@@ -39,39 +41,35 @@ def with_callbacks(op: Op, mesh: AbstractMesh, out_shardings: OutShardings) -> A
     def specs(arrays: Types) -> tuple[Spec, ...]:
         return tuple(decoded(array.sharding, array.shape) for array in arrays)
 
-    @functools.cache
     def named(specs: tuple[Spec, ...]) -> tuple[NamedSharding, ...]:
         renamed = (tuple(tuple(aliases[a] for a in axes) for axes in spec) for spec in specs)
         return tuple(NamedSharding(alias_mesh, to_partition_spec(spec)) for spec in renamed)
 
-    @functools.cache
-    def per_device(shardings: Shardings) -> ArrayFunction:
-        trace = functools.partial(_trace_without_host_callbacks, op)
-        closed = partitioned_or_whole(op, shardings, mesh, trace)
-        closed = edited(closed, functools.partial(_renamed, aliases))
+    def with_aliases(equation: JaxprEqn) -> JaxprEqn | None:
+        names = {k: v for k, v in equation.params.items() if k in ("axes", "axis_name")}
+        renamed = jax.tree.map(lambda axis: aliases.get(axis, axis), names)
+        return None if renamed == names else equation.replace(params=equation.params | renamed)
 
-        def function(*blocks: jax.Array) -> tuple[jax.Array, ...]:
+    @functools.cache
+    def partition(shardings: Shardings) -> tuple[object, ...]:
+        closed = edited(per_device(op, shardings, mesh, is_propagated=True), with_aliases)
+
+        def lower_fn(*blocks: jax.Array) -> tuple[jax.Array, ...]:
             with op.context.with_settings(), jax.sharding.use_abstract_mesh(NO_MESH):
-                drop_stack_frames()
+                _drop_stack_frames_p.bind()
                 return tuple(evaluate(closed, blocks))
 
-        return function
+        return alias_mesh, lower_fn, named(shardings.out_specs), named(shardings.in_specs)
 
     def infer(_: object, operands: Types, __: object) -> tuple[NamedSharding, ...]:
-        requested = open_specs(op, out_shardings)
         return named(result_specs(op.signature, mesh.shape, specs(operands), requested))
 
     def propagate(_: object, results: Types) -> tuple[Sharding, ...]:
         return tuple(result.sharding for result in results)
 
-    def partition(_: object, operands: Types, results: Types) -> tuple[object, ...]:
-        shardings = Shardings(mesh, specs(operands), specs(results))
-        function = per_device(shardings)
-        return alias_mesh, function, named(shardings.out_specs), named(shardings.in_specs)
-
     return with_rule(
         op,
-        partition,
+        lambda _, operands, results: partition(Shardings(mesh, specs(operands), specs(results))),
         infer_sharding_from_operands=infer,
         propagate_user_sharding=propagate,
         decode_shardings=False,
@@ -91,19 +89,21 @@ def with_rule(op: Op, partition: object = None, **options: object) -> ArrayFunct
     return call
 
 
-def _trace_without_host_callbacks(op: Op, split: Split) -> Trace:
-    trace = op.trace(split)
-    if calls_host(trace.closed.jaxpr):
-        raise RuntimeError("a host callback crashes inside custom_partitioning")
-    return trace
+def add_cache_tag(module: ir.Module) -> None:
+    """Keeps the persistent compilation cache from giving a changed kernel an old executable.
+
+    The cache's key is taken before `partition` runs, so it holds only the callback's address, which
+    Python reuses and a JAX flag removes. The module's attributes are in the key too. They are not
+    in the compiled program, which must be the same in every process.
+    """
+    module.operation.attributes["shardwise.tag"] = ir.StringAttr.get(uuid.uuid4().hex)
 
 
-def _renamed(aliases: dict[str, str], equation: JaxprEqn) -> dict[str, Any]:
-    params = dict(equation.params)
-    for key in params.keys() & {"axes", "axis_name"}:
-        axes = params[key]
-        if isinstance(axes, tuple) and any(aliases.get(axis, axis) != axis for axis in axes):
-            params[key] = tuple(aliases.get(axis, axis) for axis in axes)
-        elif not isinstance(axes, tuple):
-            params[key] = aliases.get(axes, axes)
-    return params
+# XLA copies a `lower_fn` into the program with its stack frames' ids, but without their table. When
+# it inlines a loop of one step, such as a ring of two devices, it can join those ids into a cycle,
+# and compilation never ends. This primitive emits nothing, and drops the frames that follow it.
+_drop_stack_frames_p = Primitive("shardwise_drop_stack_frames")
+_drop_stack_frames_p.multiple_results = True
+_drop_stack_frames_p.def_impl(list)
+_drop_stack_frames_p.def_abstract_eval(list)
+mlir.register_lowering(_drop_stack_frames_p, _compat.stop_recording_stack_frames)

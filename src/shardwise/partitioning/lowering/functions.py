@@ -1,4 +1,4 @@
-"""Lowers a Python function in place of a primitive, with or without shardings in its types."""
+"""Lowers a Python function in place of a primitive, on a mesh whose axes are all Auto."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,64 +16,26 @@ from shardwise.partitioning.tracing.context import NO_MESH
 from shardwise.shardings.specs import OpenSpec, prime_factors, to_partition_spec
 
 ArrayFunction = Callable[..., Sequence[jax.Array]]
-Values = Sequence[ir.Value]
 
 
-def lower_typed(ctx: LoweringRuleContext, operands: Values, function: ArrayFunction) -> Values:
-    avals = [ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals_in(ctx)]
-    return _lower(ctx, operands, function, avals)
-
-
-def lower_untyped(
-    ctx: LoweringRuleContext, operands: Values, function: ArrayFunction, mesh: AbstractMesh
-) -> Values:
-    """Lowers `function` under `mesh`, with no shardings in its types."""
-    with jax.sharding.use_abstract_mesh(mesh):
-        avals = [ShapedArray(aval.shape, aval.dtype) for aval in avals_in(ctx)]
-        return _lower(ctx, operands, lambda *xs: function(*xs), avals)
-
-
-def lower_with_devices(
-    ctx: LoweringRuleContext, operands: Values, function: ArrayFunction, mesh: AbstractMesh
-) -> Values:
-    """`lower_untyped`, for a function that may call a `custom_partitioning` op."""
-    with_devices = _compat.with_device_assignment(ctx, mesh)
-    results = lower_untyped(with_devices, operands, function, mesh)
-    ctx.tokens_out = with_devices.tokens_out
-    return results
-
-
-def lower_on_one_device(
-    ctx: LoweringRuleContext, operands: Values, function: ArrayFunction, mesh: AbstractMesh
-) -> Values:
-    if is_inside_shard_map(ctx):
-        results = lower_untyped(ctx, operands, function, mesh)
-    else:
-        results = lower_with_devices(ctx, operands, function, NO_MESH)
-    return with_result_shardings(ctx, results, mesh, [None] * len(results))
-
-
-def _lower(
-    ctx: LoweringRuleContext, operands: Values, function: ArrayFunction, avals: list[ShapedArray]
-) -> Values:
-    retyped = ctx.replace(avals_in=avals)
-    results = mlir.lower_fun(function)(retyped, *operands)
-    ctx.set_tokens_out(retyped.tokens_out)
-    return results
-
-
-def with_result_shardings(
+def lower_function(
     ctx: LoweringRuleContext,
-    results: Values,
+    operands: Sequence[ir.Value],
+    function: ArrayFunction,
     mesh: AbstractMesh,
-    requested: Sequence[OpenSpec | None],
-) -> Values:
-    """Constrains the results of `lower_untyped` to their `requested` specs and to their types."""
-    if any(spec is not None for spec in requested):
-        of_results = ctx.replace(avals_in=ctx.avals_out, tokens_out=None)
-        results = lower_untyped(
-            of_results, results, lambda *ys: constrained(ys, mesh, requested), mesh
-        )
+    requested: Sequence[OpenSpec | None] = (),
+) -> list[ir.Value]:
+    """`function` sees no shardings in its types. Its results get theirs, and those `requested`."""
+    inner, requested = ctx, requested or [None] * len(ctx.avals_out)
+    if not is_inside_shard_map(ctx):
+        mesh = mesh if device_count(ctx, mesh) > 1 else NO_MESH
+        inner = _compat.with_device_assignment(ctx, auto_mesh(ctx, mesh))
+    mesh = mesh if mesh.empty else auto_mesh(ctx, mesh)
+    with jax.sharding.use_abstract_mesh(mesh):
+        inner = inner.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in avals_in(ctx)])
+        rule = mlir.lower_fun(lambda *xs: constrained(function(*xs), mesh, requested))
+        results = rule(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
     # The constraint from a type leaves Auto axes open, so propagation could add one to a result
     # whose every dimension was requested.
     return [
@@ -109,12 +71,10 @@ def device_count(ctx: LoweringRuleContext, mesh: AbstractMesh) -> int:
     return context.num_devices
 
 
-def as_auto(mesh: AbstractMesh) -> AbstractMesh:
-    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-
-
-def finest_mesh(count: int) -> AbstractMesh:
-    """Stands in when a program has several devices, but no type names their mesh."""
-    sizes = prime_factors(count)
+def auto_mesh(ctx: LoweringRuleContext, mesh: AbstractMesh) -> AbstractMesh:
+    """`mesh` with its Explicit axes made Auto. If no type names a mesh, the finest stands in."""
+    if not mesh.empty:
+        return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    sizes = prime_factors(device_count(ctx, mesh))
     names = tuple(f"axis_{index}" for index in range(len(sizes)))
     return AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes))

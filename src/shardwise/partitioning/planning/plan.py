@@ -16,7 +16,6 @@ from shardwise.shardings.specs import (
     OpenSpec,
     Spec,
     block_count,
-    block_shape,
     dividing_prefix,
     only,
     to_partition_spec,
@@ -283,27 +282,17 @@ class _Search:
             shape, sizes, reduction = array.shape, self.axis_sizes, array.reduction
             if reduced and reduction != "sum":
                 steps = resharding.steps(shape, source, source, sizes, reduced)
-                steps = steps * _ALL_REDUCES[reduction] + resharding.steps(
-                    shape, source, target, sizes
-                )
+                steps *= _ALL_REDUCES[reduction]
+                steps += resharding.steps(shape, source, target, sizes)
             else:
                 steps = resharding.steps(shape, source, target, sizes, reduced)
-            local_shape = array.padded(block_shape(shape, array.spec(assignment), sizes))
+            local_shape = array.kernel_shape(assignment, sizes)
             halos = exchanges(array, assignment, sizes)
             elements = [step.elements_sent for step in steps] + [e.elements_sent for e in halos]
-            sent = round(array.itemsize * sum(elements))
+            sent, name = round(array.dtype.itemsize * sum(elements)), array.name or name
             cause = self._tile_too_large(array, source, target) if self.tiles else ""
             return Transfer(
-                array.name or name,
-                source,
-                target,
-                reduced,
-                reduction,
-                local_shape,
-                steps,
-                sent,
-                cause,
-                halos,
+                name, source, target, reduced, reduction, local_shape, steps, sent, cause, halos
             )
 
         arrays = self.signature.operands + self.signature.results
@@ -340,7 +329,7 @@ class _Search:
 
         def fewest_bytes(array: Array, source: Spec, target: Spec, reduced: Axes) -> int:
             sent = resharding.fewest_sent(array.shape, source, target, self.axis_sizes, reduced)
-            return array.itemsize * sent
+            return array.dtype.itemsize * sent
 
         operands, results = self._moves(assignment)
         before = sum(fewest_bytes(*x) for i, x in enumerate(operands) if i not in self.unread)

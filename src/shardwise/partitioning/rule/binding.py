@@ -5,11 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, zip_longest
 from typing import NamedTuple
 
+from jax.core import ShapedArray
+
 from shardwise._messages import short_repr, shorten
 from shardwise.partitioning.rule.halo import Halos, padded
-from shardwise.partitioning.rule.notation import Pattern, is_ellipsis, unparse
+from shardwise.partitioning.rule.notation import Pattern, factors_of, is_ellipsis, unparse
 from shardwise.partitioning.rule.rule import Rule
-from shardwise.partitioning.rule.signature import Array, Factor, Shape, Signature, declared_name
+from shardwise.partitioning.rule.signature import (
+    Array,
+    Assignment,
+    Factor,
+    Shape,
+    Signature,
+    declared_name,
+)
+from shardwise.shardings.specs import AxisSizes
 
 Shapes = Mapping[str, Shape]  # by the name that an error gives each array
 
@@ -33,7 +43,7 @@ def bind(rule: Rule, operand_shapes: Shapes, result_shapes: Shapes) -> Signature
     result_shapes = _interiors(rule, operand_shapes, results, result_shapes)
 
     def declared(names: tuple[str, ...]) -> frozenset[str]:
-        return frozenset(f for f in _factors(*operands, *results) if declared_name(f) in names)
+        return frozenset(f for f in factors_of(*operands, *results) if declared_name(f) in names)
 
     permuted, reduced = declared(rule.permutation_factors), declared(rule.reduction_factors)
     operand_sizes, result_sizes = _solve_sizes(
@@ -41,8 +51,8 @@ def bind(rule: Rule, operand_shapes: Shapes, result_shapes: Shapes) -> Signature
     )
     _check_widths(rule._result_halos, result_sizes)
     _check_multiples(rule, result_sizes | operand_sizes)
-    passed_through = set(_factors(*operands)).intersection(*(_factors(p) for p in results))
-    allowed = passed_through | permuted | reduced.intersection(_factors(*operands))
+    passed_through = set(factors_of(*operands)).intersection(*(factors_of(p) for p in results))
+    allowed = passed_through | permuted | reduced.intersection(factors_of(*operands))
     allowed -= declared(rule.need_replication_factors)
     tiles = {name: tile for name, tile in rule._multiple_of if name in allowed and tile > 1}
 
@@ -51,7 +61,7 @@ def bind(rule: Rule, operand_shapes: Shapes, result_shapes: Shapes) -> Signature
         tile_count = first // tiles[name] if name in tiles else first
         return math.gcd(tile_count, *others) if others and others != [first] else tile_count
 
-    arrays = [set(_factors(pattern)) for pattern in operands + results]
+    arrays = [set(factors_of(pattern)) for pattern in operands + results]
     pairs = {frozenset({factor, other}) for factor in permuted for other in allowed - {factor}}
 
     def may_share(pair: frozenset[str]) -> bool:
@@ -72,7 +82,7 @@ def bind(rule: Rule, operand_shapes: Shapes, result_shapes: Shapes) -> Signature
         ),
         splittable=tuple(
             Factor(name, most_blocks(name))
-            for name in _factors(*operands, *results)
+            for name in factors_of(*operands, *results)
             if name in allowed
         ),
         permuted=permuted,
@@ -95,12 +105,34 @@ def operand_sizes(rule: Rule, shapes: Shapes) -> dict[str, int]:
 
 
 def padded_shapes(rule: Rule, shapes: Shapes) -> list[Shape]:
-    """The operands' shapes as the kernel sees them on one device."""
+    """The operands' shapes as the kernel sees them on one device, if they fit the rule."""
+    operand_sizes(rule, shapes)
     patterns = _expand(rule, "operand", rule._operands, shapes, {})
     return list(map(padded, shapes.values(), patterns, rule._operand_halos))
 
 
-def why_that_size(factor: str, size: int, halos: Halos, operand_halos: Iterable[Halos]) -> str:
+def misfit_of_blocks(
+    signature: Signature, assignment: Assignment, sizes: AxisSizes, avals: Sequence[ShapedArray]
+) -> str:
+    """What a kernel that returns `avals` for its blocks must return instead. Empty if they fit."""
+    if len(avals) != len(signature.results):
+        return f"{len(signature.results)} arrays, not {len(avals)}"
+    for index, (result, aval) in enumerate(zip(signature.results, avals, strict=True)):
+        shape = result.kernel_shape(assignment, sizes)
+        if (aval.shape, aval.dtype) != (shape, result.dtype):
+            halos, given = result.halos, [operand.halos for operand in signature.operands]
+            interior = padded(shape, result.dim_names, halos, sign=-1)
+            dims = zip(result.dims, interior, shape, aval.shape, strict=False)
+            whys = (_why_that_size(d[0].name, n, halos, given) for d, n, a, b in dims if a != b)
+            why = next((f". {why.removesuffix('.')}" for why in whys if why), "")
+            return (
+                f"{result.name or f'result {index}'} as {result.dtype}{list(shape)}, but it "
+                f"returns {aval.dtype}{list(aval.shape)}{why}"
+            )
+    return ""
+
+
+def _why_that_size(factor: str, size: int, halos: Halos, operand_halos: Iterable[Halos]) -> str:
     """Why a result with `halos` has its size along a factor. Empty if no halo plays a part."""
     own = [halo for halo in halos if halo.factor == factor]
     given = [halo for each in operand_halos for halo in each if halo.factor == factor]
@@ -166,10 +198,6 @@ def matching_table(patterns: Sequence[Pattern], shapes: Shapes) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _factors(*patterns: Pattern) -> list[str]:
-    return list(dict.fromkeys(f for pattern in patterns for dim in pattern for f in dim))
-
-
 def _sized(pattern: Pattern, sizes: Mapping[str, int]) -> tuple[tuple[Factor, ...], ...]:
     return tuple(tuple(Factor(name, sizes[name]) for name in dim) for dim in pattern)
 
@@ -209,7 +237,7 @@ def _interiors(
         for dim, (factor, *others) in enumerate(pattern):
             is_settled = factor in sizes and factor not in rule.permutation_factors
             size = sizes[factor] if is_settled else max(interior[dim], 0)
-            why = why_that_size(factor, size, halos, rule._operand_halos)
+            why = _why_that_size(factor, size, halos, rule._operand_halos)
             if interior[dim] != size and why and not others:
                 expected = f"{'' if is_settled else 'at least '}{size + shape[dim] - interior[dim]}"
                 raise MisfitError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise._messages import short_repr, shorten
-from shardwise.partitioning.rule.notation import Pattern, is_ellipsis, unparse
+from shardwise.partitioning.rule.notation import Pattern, factors_of, is_ellipsis, unparse
 
 Widths = Mapping[str, int | Sequence[int]]
 HaloOption = Widths | Sequence[Widths | None] | None
@@ -40,7 +40,7 @@ def padded(
     return tuple(size + by_dim.get(dim, 0) for dim, size in enumerate(shape))
 
 
-def check_boundary(boundary: object) -> None:
+def _check_boundary(boundary: object) -> None:
     for name in boundary.values() if isinstance(boundary, Mapping) else [boundary]:
         if not isinstance(name, str) or name not in _BOUNDARIES:
             raise ValueError(
@@ -55,6 +55,7 @@ def parse_halos(
     option: str, given: object, patterns: Sequence[Pattern], boundary: str | Mapping[str, str]
 ) -> tuple[Halos, ...]:
     """The halos of each array, in the order of its dimensions. A width of 0 is no halo."""
+    _check_boundary(boundary)
     role = "operand" if option == "halo" else "result"
     if given is None or isinstance(given, Mapping):
         _check_factors(option, given or {}, patterns, f"any {role}")
@@ -108,7 +109,7 @@ def as_options(operand_halos: Sequence[Halos], result_halos: Sequence[Halos]) ->
 def _check_factors(
     option: str, named: Iterable[object], patterns: Sequence[Pattern], arrays: str
 ) -> None:
-    factors = dict.fromkeys(f for p in patterns for dim in p for f in dim if not is_ellipsis(f))
+    factors = dict.fromkeys(f for f in factors_of(*patterns) if not is_ellipsis(f))
     for factor in named:
         if factor not in factors:
             raise ValueError(

@@ -16,6 +16,11 @@ def is_ellipsis(factor: str) -> bool:
     return factor.startswith(ELLIPSIS)
 
 
+def factors_of(*patterns: Pattern) -> list[str]:
+    """In the order of their first appearance."""
+    return list(dict.fromkeys(f for pattern in patterns for dim in pattern for f in dim))
+
+
 def parse(text: str) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
     """The patterns of the operands and of the results. An empty pattern is a scalar."""
     check_length(text, "rule", "Use shorter names, or '...' for dimensions that go together.")

@@ -5,14 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwise._messages import short_repr, shorten
-from shardwise.partitioning.rule.halo import (
-    HaloOption,
-    Halos,
-    as_options,
-    check_boundary,
-    parse_halos,
-)
-from shardwise.partitioning.rule.notation import Pattern, is_ellipsis, parse, unparse
+from shardwise.partitioning.rule.halo import HaloOption, Halos, as_options, parse_halos
+from shardwise.partitioning.rule.notation import Pattern, factors_of, is_ellipsis, parse, unparse
 
 _KINDS = ("reduction_factors", "need_replication_factors", "permutation_factors")
 _REDUCTIONS = ("sum", "max", "min", "logsumexp")
@@ -104,7 +98,6 @@ class Rule:
             _multiple_of=self._checked_sizes("multiple_of", multiple_of, least=1),
             _reductions=self._checked_reductions(reduction_factors),
         )
-        check_boundary(boundary)
         if isinstance(boundary, Mapping):
             self._checked_factors("boundary", boundary)
         vars(self).update(
@@ -132,13 +125,12 @@ class Rule:
         return f"Rule({self.spec!r}{given})"
 
     def _factors(self) -> list[str]:
-        patterns = self._operands + self._results
-        return list(dict.fromkeys(f for pattern in patterns for dim in pattern for f in dim))
+        return factors_of(*self._operands, *self._results)
 
     def _spacing_hint(self) -> str:
         """Advice for a rule that seems to be written for `einsum`, with one letter a factor."""
         patterns = self._operands + self._results
-        named = [[f for dim in p for f in dim if not is_ellipsis(f)] for p in patterns]
+        named = [[f for f in factors_of(p) if not is_ellipsis(f)] for p in patterns]
         run_on = [f for factors in named for f in factors if len(f) > 1 and f.isalpha()]
         if not run_on or any(len(factors) > 1 for factors in named):
             return ""
@@ -202,7 +194,7 @@ class Rule:
             names_of[factor] = names * (count // len(names))
 
         def of_result(index: int) -> str:
-            own = {factor for dim in self._results[index] for factor in dim}
+            own = set(factors_of(self._results[index]))
             lacked = {f: names[index] for f, names in names_of.items() if f not in own}
             if len(set(lacked.values())) > 1:
                 raise ValueError(

@@ -6,10 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 from shardwise.partitioning.rule.halo import Halos, padded
-from shardwise.shardings.specs import Axes, AxisSizes, Spec, block_count, dividing_prefix
+from shardwise.shardings.specs import (
+    Axes,
+    AxisSizes,
+    Spec,
+    block_count,
+    block_shape,
+    dividing_prefix,
+)
 
 Shape = tuple[int, ...]
 Assignment = Mapping[str, Axes]  # the mesh axes of each factor; one that is absent is whole
@@ -31,7 +40,8 @@ class Array:
     """
 
     dims: tuple[tuple[Factor, ...], ...]
-    itemsize: int = 1
+    dtype: Any = None  # known once the kernel has been traced
+    weak_type: bool = False
     reduced: frozenset[str] = frozenset()
     reduction: str = "sum"
     name: str = ""  # for a plan and for errors, where "operand 0" or "result 0" would mislead
@@ -42,14 +52,21 @@ class Array:
         return tuple(math.prod(factor.size for factor in dim) for dim in self.dims)
 
     @cached_property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type)
+
+    @cached_property
     def factors(self) -> tuple[Factor, ...]:
         return tuple(factor for dim in self.dims for factor in dim)
 
-    def padded(self, shape: Shape, sign: int = 1) -> Shape:
-        """A block's shape as the kernel sees it, or with a `sign` of -1, the reverse."""
-        if not self.halos:
-            return shape
-        return padded(shape, ([name for name, _ in dim] for dim in self.dims), self.halos, sign)
+    @property
+    def dim_names(self) -> list[list[str]]:
+        return [[name for name, _ in dim] for dim in self.dims]
+
+    def kernel_shape(self, assignment: Assignment, axis_sizes: AxisSizes) -> Shape:
+        """The shape of a block, with its halos."""
+        block = block_shape(self.shape, self.spec(assignment), axis_sizes)
+        return padded(block, self.dim_names, self.halos) if self.halos else block
 
     def spec(self, assignment: Assignment) -> Spec:
         spec = []  # in plain loops, since the planner spends much of its time here
@@ -86,10 +103,6 @@ class Array:
             for major, minor in combinations(dim, 2)
             if assignment.get(minor.name)
         )
-
-
-def unnamed_dims(shape: Shape) -> tuple[tuple[Factor, ...], ...]:
-    return tuple((Factor(UNNAMED, size),) for size in shape)
 
 
 @dataclass(frozen=True)

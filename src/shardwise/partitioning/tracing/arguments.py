@@ -2,43 +2,58 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from shardwise.shardings.specs import Axes
-
 MESH_AXES = "mesh_axes"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     """All of a call but its operands. It is hashable, so it can key a cache."""
 
-    tree: PyTreeDef  # of the other arguments, in the order of `names`
-    names: tuple[int | str, ...]  # a position or a keyword
-    static: tuple[tuple[int | str, object, str], ...]  # the repr tells 1 from 1.0, which are equal
-
-    @property
-    def static_values(self) -> list[object]:
-        return [value for _, value, _ in self.static]
-
-    @property
-    def given(self) -> set[int | str]:
-        return {*self.names, *(name for name, _, _ in self.static)}
+    parameters: "Parameters"
+    tree: PyTreeDef  # of the arguments that are not static, in the order of `keys`
+    keys: tuple[int | str, ...]  # a position or a keyword
+    static_keys: tuple[int | str, ...]
+    static_values: tuple[object, ...]
+    static_text: str  # tells 1 from 1.0, which are equal
 
     def rebuild(
         self, operands: Sequence[object], static_values: Sequence[object]
     ) -> tuple[list[Any], dict[str, Any]]:
-        values = dict(zip(self.names, self.tree.unflatten(operands), strict=True))
-        values.update(zip((name for name, _, _ in self.static), static_values, strict=True))
-        positions = sorted(name for name in values if isinstance(name, int))
-        keywords = {name: value for name, value in values.items() if isinstance(name, str)}
-        return [values[position] for position in positions], keywords
+        values = (*self.tree.unflatten(operands), *static_values)
+        given = dict(zip(self.keys + self.static_keys, values, strict=True))
+        keywords = {key: value for key, value in given.items() if isinstance(key, str)}
+        return [given[position] for position in range(len(given) - len(keywords))], keywords
+
+    def operand_names(self) -> list[str]:
+        """Each operand's parameter and path, as in `params["w"]`."""
+        pairs = zip(map(self.parameters.name_of, self.keys), self.tree.children(), strict=True)
+        return [path for name, tree in pairs for path in leaf_names(name, tree)]
+
+    def defaults(self) -> dict[str, object]:
+        """The kernel's defaults for the parameters that the call leaves out."""
+        given = set(map(self.parameters.name_of, self.keys + self.static_keys))
+        omitted = (p for p in self.parameters.signature.parameters.values() if p.name not in given)
+        return {p.name: p.default for p in omitted if p.default is not p.empty}
+
+    def defaults_for(self, rule_function: Callable[..., object], count: int) -> dict[str, object]:
+        """Those that it takes after `count` positional arguments, by name or else by position."""
+        ours, defaults, found = self.parameters, self.defaults(), {}
+        known = ours.signature.parameters
+        for position, theirs in enumerate(parameters_of(rule_function) if defaults else ()):
+            name, is_positional = theirs.name, theirs.kind in _POSITIONAL
+            if is_positional and theirs.default is theirs.empty and name not in known:
+                name = ours.name_of(position)
+            if name in defaults and not (is_positional and position < count):
+                value = defaults[name]
+                is_operand = name not in ours.static and holds_only_arrays(value)
+                found[theirs.name] = jax.eval_shape(lambda x: x, value) if is_operand else value
+        return found
 
 
 class Parameters:
@@ -52,19 +67,24 @@ class Parameters:
     ) -> None:
         self.name = getattr(getattr(kernel, "func", kernel), "__name__", "kernel").strip("_<>")
         declared = parameters_of(kernel)
-        positional = [p.name for p in declared if p.kind in _POSITIONAL]
         self.takes_mesh_axes = any(p.name == MESH_AXES for p in declared)
-        self.mesh_axes_position = positional.index(MESH_AXES) if MESH_AXES in positional else None
-        self.signature = inspect.Signature([p for p in declared if p.name != MESH_AXES])
+        declared = [p for p in declared if p.name != MESH_AXES]
+        self.signature = inspect.Signature(declared)
+        self.positional = [p.name for p in declared if p.kind in _POSITIONAL]
+        self._by_kind = {p.kind: p.name for p in declared}
         self.static = self._static(
             [static_argnums] if isinstance(static_argnums, int) else list(static_argnums),
             [static_argnames] if isinstance(static_argnames, str) else list(static_argnames),
         )
 
-    def signature_with_out_sharding(self) -> inspect.Signature:
-        keyword = inspect.Parameter("out_sharding", inspect.Parameter.KEYWORD_ONLY, default=None)
-        others = [p for p in self.signature.parameters.values() if p.name != keyword.name]
-        return inspect.Signature(sorted([*others, keyword], key=lambda p: p.kind))
+    def name_of(self, key: int | str) -> str:
+        """The parameter that takes the argument at a position or a keyword, as in `args[2]`."""
+        if isinstance(key, str):
+            return key
+        if key < len(self.positional):
+            return self.positional[key]
+        rest = self._by_kind.get(inspect.Parameter.VAR_POSITIONAL)
+        return f"{rest}[{key - len(self.positional)}]"
 
     def split(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], with_defaults: bool = False
@@ -73,100 +93,55 @@ class Parameters:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.name}{self.signature}: {error}") from None
-        if with_defaults:
-            for parameter in self.signature.parameters.values():
-                if holds_only_arrays(parameter.default):
-                    bound.arguments.setdefault(parameter.name, parameter.default)
+        for parameter in self.signature.parameters.values() if with_defaults else ():
+            if holds_only_arrays(parameter.default):
+                bound.arguments.setdefault(parameter.name, parameter.default)
         given = dict(enumerate(bound.args)) | bound.kwargs
-        static = tuple((n, value, repr(value)) for n, value in given.items() if n in self.static)
-        for name, value, _ in static:
-            self._check_static(name, value)
-        names = tuple(name for name in given if name not in self.static)
-        operands, tree = jax.tree.flatten([given[name] for name in names])
-        return Arguments(tree, names, static), operands
+        static = {key: given.pop(key) for key in list(given) if self.name_of(key) in self.static}
+        for key, value in static.items():
+            try:
+                hash(value)
+            except TypeError:
+                raise TypeError(
+                    f"The static argument {key!r} of {self.name} is not hashable: it is a "
+                    f"{type(value).__name__}. Use a tuple in place of a list, and pass an array as "
+                    "an operand, with its own pattern in the rule."
+                ) from None
+        operands, tree = jax.tree.flatten(list(given.values()))
+        values = tuple(static.values())
+        return Arguments(self, tree, tuple(given), tuple(static), values, repr(values)), operands
 
-    def operand_names(self, arguments: Arguments) -> list[str]:
-        """Each operand's parameter and path, as in `params["w"]`."""
-        parameters = self.signature.parameters.values()
-        positional = [p.name for p in parameters if p.kind in _POSITIONAL]
-        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
-
-        def parameter(name: int | str) -> str:
-            if isinstance(name, str):
-                return name
-            return (
-                positional[name] if name < len(positional) else f"{rest}[{name - len(positional)}]"
-            )
-
-        pairs = zip(arguments.names, arguments.tree.children(), strict=True)
-        return [path for name, tree in pairs for path in leaf_names(parameter(name), tree)]
-
-    def defaults_for(
-        self, rule_function: Callable[..., object], count: int, keywords: Iterable[str]
-    ) -> dict[str, object]:
-        """The kernel's defaults for the parameters of a rule function that a call leaves out.
-
-        The call gives `count` positional arguments and these `keywords`.
-        """
-        by_name, defaults = self.signature.parameters, {}
-        if count + len(keywords := set(keywords)) >= len(by_name):
-            return {}
-        by_position = dict(enumerate(by_name.values()))
-        for position, parameter in enumerate(parameters_of(rule_function)):
-            is_positional = parameter.kind in _POSITIONAL
-            ours = by_name.get(parameter.name)
-            if ours is None and is_positional and parameter.default is parameter.empty:
-                ours = by_position.get(position)
-            is_given = parameter.name in keywords or (is_positional and position < count)
-            if ours and not is_given and ours.default is not ours.empty:
-                is_operand = ours.name not in self.static and holds_only_arrays(ours.default)
-                defaults[parameter.name] = (
-                    jax.eval_shape(lambda x: x, ours.default) if is_operand else ours.default
-                )
-        return defaults
-
-    def add_mesh_axes(
-        self, args: list[Any], kwargs: dict[str, Any], mesh_axes: Mapping[str, Axes]
-    ) -> None:
-        if self.mesh_axes_position is not None and self.mesh_axes_position <= len(args):
-            args.insert(self.mesh_axes_position, mesh_axes)
-        else:
-            kwargs[MESH_AXES] = mesh_axes
-
-    def _static(self, numbers: list[int], names: list[str]) -> set[int | str]:
-        """Each static parameter by position and by name, since it may be passed either way."""
-        parameters = self.signature.parameters
-        positional = [p.name for p in parameters.values() if p.kind in _POSITIONAL]
-        kinds = {parameter.kind for parameter in parameters.values()}
-        static: set[int | str] = set()
+    def _static(self, numbers: list[int], names: list[str]) -> set[str]:
+        count, parameters = len(self.positional), self.signature.parameters
         for number in numbers:
-            if isinstance(number, int) and -len(positional) <= number < len(positional):
-                names.append(positional[number])
-            elif inspect.Parameter.VAR_POSITIONAL in kinds and number >= 0:
-                static.add(number)
-            else:
+            is_in_rest = inspect.Parameter.VAR_POSITIONAL in self._by_kind and number >= 0
+            if not (isinstance(number, int) and (-count <= number < count or is_in_rest)):
                 raise ValueError(
                     f"static_argnums has {number!r}, but {self.name} has the positional "
-                    f"parameters {positional}. Count them from 0."
+                    f"parameters {self.positional}. Count them from 0."
                 )
         for name in names:
-            if name not in parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+            if name not in parameters and inspect.Parameter.VAR_KEYWORD not in self._by_kind:
                 raise ValueError(
                     f"static_argnames has {name!r}, which is not a parameter of {self.name}. "
                     f"Choose from {list(parameters)}."
                 )
-            static.update([name, positional.index(name)] if name in positional else [name])
-        return static
+        return {*names, *map(self.name_of, numbers)}
 
-    def _check_static(self, name: int | str, value: object) -> None:
-        try:
-            hash(value)
-        except TypeError:
-            raise TypeError(
-                f"The static argument {name!r} of {self.name} is not hashable: it is a "
-                f"{type(value).__name__}. Use a tuple in place of a list, and pass an array as an "
-                "operand, with its own pattern in the rule."
-            ) from None
+
+def add_by_name(
+    function: Callable[..., object],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    available: Mapping[str, object],
+) -> None:
+    """Adds to the arguments for `function` each available value that it has a parameter for."""
+    for position, parameter in enumerate(parameters_of(function) if available else ()):
+        if parameter.name in available:
+            if parameter.kind in _POSITIONAL and position <= len(args):
+                args.insert(position, available[parameter.name])
+            else:
+                kwargs[parameter.name] = available[parameter.name]
 
 
 def leaf_names(root: str, tree: PyTreeDef) -> list[str]:

@@ -1,7 +1,8 @@
 """Builds an `Op` from a kernel and a rule, and refuses those that do not fit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,24 +12,18 @@ from jax.tree_util import PyTreeDef
 
 from shardwise._messages import short_repr, shorten
 from shardwise.partitioning.planning.plan import is_allowed
-from shardwise.partitioning.rule.binding import (
-    MisfitError,
-    bind,
-    matching_table,
-    operand_sizes,
-    padded_shapes,
-)
+from shardwise.partitioning.rule.binding import MisfitError, bind, matching_table, padded_shapes
 from shardwise.partitioning.rule.rule import Rule
-from shardwise.partitioning.rule.signature import Array, Assignment, Signature, unnamed_dims
+from shardwise.partitioning.rule.signature import UNNAMED, Array, Assignment, Factor, Signature
 from shardwise.partitioning.tracing.arguments import leaf_names
 from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.context import CallContext
 from shardwise.partitioning.tracing.fingerprint import Trace
-from shardwise.partitioning.tracing.op import WHOLE, Kernel, Op, Split, Types, attempt
+from shardwise.partitioning.tracing.op import WHOLE, Arrays, Kernel, Op, Split, Types, attempt
 from shardwise.shardings.specs import Axes, prime_factors
 
 # From each factor's mesh axes, and blocks of the operands and closed-over arrays, to a pytree.
-TreeKernel = Callable[[Assignment, Sequence[jax.Array]], object]
+TreeKernel = Callable[[Assignment, Arrays], object]
 
 
 def as_operand(value: jax.Array) -> jax.Array:
@@ -37,13 +32,24 @@ def as_operand(value: jax.Array) -> jax.Array:
     return jax.random.key_data(value) if _is_key(jax.typeof(value)) else value
 
 
+def on_key_data(tree_kernel: TreeKernel, given: Types) -> TreeKernel:
+    """The kernel for what `as_operand` makes of arrays of the types `given`."""
+
+    def kernel(assignment: Assignment, blocks: Arrays) -> object:
+        values = [
+            jax.random.wrap_key_data(block, dtype=type_.dtype) if _is_key(type_) else block
+            for block, type_ in zip(blocks, given, strict=True)
+        ]
+        return jax.tree.map(jnp.asarray, tree_kernel(assignment, values))
+
+    return kernel
+
+
 class TracedKernel(NamedTuple):
-    """A kernel, and what tracing it at global shapes showed. The types include halos."""
+    """A kernel, and what tracing it at global shapes, with halos, showed."""
 
     kernel: Kernel
     whole: Trace
-    operand_types: Types
-    result_types: Types
     result_tree: PyTreeDef
     context: CallContext
 
@@ -61,7 +67,6 @@ def build(
     shapes = {operand: type_.shape for operand, type_ in operands.items()}
     result_shapes = None
     try:
-        operand_sizes(rule, shapes)
         padded = zip(operands.values(), padded_shapes(rule, shapes), strict=True)
         given = (*(type_.update(shape=shape) for type_, shape in padded), *closed_over)
         try:
@@ -76,7 +81,8 @@ def build(
                 )
             raise
         names = leaf_names("result", traced.result_tree)
-        result_shapes = {n: y.shape for n, y in zip(names, traced.result_types, strict=True)}
+        results = zip(names, traced.whole.closed.out_avals, strict=True)
+        result_shapes = {result: aval.shape for result, aval in results}
         signature = bind(rule, shapes, result_shapes)
     except MisfitError as error:
         tables = matching_table(rule._operands, shapes)
@@ -85,41 +91,25 @@ def build(
         raise ValueError(
             f"{name} does not fit its rule: {error}\n  rule: {short_repr(rule)}{tables}"
         ) from None
-    op = as_op(name, short_repr(rule), signature, traced, cache, is_builtin, tuple(operands))
+    op = as_op(name, short_repr(rule), signature, traced, cache, tuple(operands), is_builtin)
     return op, traced.result_tree
 
 
 def trace_whole(
     name: str, tree_kernel: TreeKernel, given: Types, context: CallContext
 ) -> TracedKernel:
-    def call_kernel(assignment: Assignment, blocks: Sequence[jax.Array]) -> object:
-        values = [
-            jax.random.wrap_key_data(block, dtype=type_.dtype) if _is_key(type_) else block
-            for block, type_ in zip(blocks, given, strict=True)
-        ]
-        return jax.tree.map(jnp.asarray, tree_kernel(assignment, values))
-
+    kernel = on_key_data(tree_kernel, given)
     with context.for_tracing():
-        types = tuple(map(_type_of_bits, given))
-        closed, returned = jax.make_jaxpr(
-            lambda *blocks: call_kernel({}, blocks),
-            axis_env=context.named_axes,
-            return_shape=True,
-        )(*types)
+        trace = jax.make_jaxpr(partial(kernel, {}), axis_env=context.named_axes, return_shape=True)
+        closed, returned = trace(tuple(map(type_of_operand, given)))
     whole = Trace(closed)
     if whole.closes_over_tracer:
         raise TypeError(
             f"The kernel of {name} reaches a traced array or Ref through an object that Shardwise "
             "cannot look into. Pass that array as an operand, with its own pattern in the rule."
         )
-    return TracedKernel(
-        lambda assignment, blocks: jax.tree.leaves(call_kernel(assignment, blocks)),
-        whole,
-        types,
-        tuple(map(plain_type, closed.out_avals)),
-        jax.tree.structure(returned),
-        context,
-    )
+    tree = jax.tree.structure(returned)
+    return TracedKernel(lambda *args: jax.tree.leaves(kernel(*args)), whole, tree, context)
 
 
 def as_op(
@@ -128,36 +118,33 @@ def as_op(
     signature: Signature,
     traced: TracedKernel,
     cache: Cache,
+    names: tuple[str, ...],
     is_builtin: bool = False,
-    operand_names: tuple[str, ...] = (),
 ) -> Op:
     """The operands beyond those of `signature` are closed over, and stay whole."""
-    for result, type_ in zip(signature.results, traced.result_types, strict=True):
-        _check_result(name, result.reduction, type_)
-    closed_over = (Array(()),) * (len(traced.operand_types) - len(signature.operands))
-    operands = tuple(map(_completed, signature.operands + closed_over, traced.operand_types))
-    results = tuple(map(_completed, signature.results, traced.result_types))
-    return Op(
-        name=name,
-        rule=rule,
-        signature=replace(signature, operands=operands, results=results),
-        kernel=traced.kernel,
-        operand_names=operand_names,
-        operand_types=with_halos(traced.operand_types, operands, sign=-1),
-        result_types=with_halos(traced.result_types, results, sign=-1),
-        context=traced.context,
-        is_builtin=is_builtin,
-        cache=cache,
-        traces={WHOLE: traced.whole},
-    )
+    kernel, whole, _, context = traced
+    inputs, outputs = whole.closed.in_avals, whole.closed.out_avals
+    closed_over = (Array(()),) * (len(inputs) - len(signature.operands))
+    operands = tuple(map(_completed, signature.operands + closed_over, inputs))
+    results = tuple(map(_completed, signature.results, outputs))
+    for result in results:
+        _check_result(name, result.reduction, result.type)
+    signature = replace(signature, operands=operands, results=results)
+    return Op(name, rule, signature, kernel, names, context, is_builtin, cache, {WHOLE: whole})
 
 
-def with_halos(types: Types, arrays: Sequence[Array], sign: int = 1) -> Types:
-    """The types as a kernel sees them on one device, or with a `sign` of -1, the reverse."""
-    return tuple(
-        type_.update(shape=array.padded(type_.shape, sign)) if array.halos else type_
-        for type_, array in zip(types, arrays, strict=True)
-    )
+def traces_alike(op: Op, result_tree: PyTreeDef, tree_kernel: TreeKernel) -> bool:
+    """Whether `op` has been traced for blocks, and the kernel gives those traces again."""
+
+    def kernel(assignment: Assignment, blocks: Arrays) -> Arrays:
+        results, tree = jax.tree.flatten(tree_kernel(assignment, blocks))
+        return results if tree == result_tree else []
+
+    def again(split: Split) -> Trace:
+        return Trace(op.run(kernel, split))
+
+    splits = op.traces.keys() - {WHOLE}
+    return bool(splits) and all(attempt(again, split) == op.traces[split] for split in splits)
 
 
 def plain_type(aval: jax.core.ShapedArray) -> jax.ShapeDtypeStruct:
@@ -165,7 +152,7 @@ def plain_type(aval: jax.core.ShapedArray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def types_of(arrays: Sequence[jax.Array]) -> Types:
+def types_of(arrays: Arrays) -> Types:
     return tuple(plain_type(jax.typeof(array)) for array in arrays)
 
 
@@ -185,26 +172,23 @@ def check_local_shapes(op: Op) -> None:
     mesh = AbstractMesh(tuple(axis_sizes.values()), tuple(axis_sizes))
     split = Split.of(assignment, mesh)
     closed = attempt(op.run, op.kernel, split)
-    if isinstance(closed, Exception):  # which may be due to the trial's sizes
-        return
-    op.check_shapes(closed, split)
-    # A draw that shrinks with only some factors is right as long as XLA leaves those whole.
-    if op.repeats_of_a_draw(closed, split) >= max(split.mesh.size, 2):
-        raise op.shared_key_error()
+    if not isinstance(closed, Exception):  # which may be due to the trial's sizes
+        # A draw that shrinks with only some factors is right as long as XLA leaves those whole.
+        op.check(closed, split, most_repeats=split.mesh.size - 1)
 
 
 def _is_key(type_: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> bool:
     return jax.dtypes.issubdtype(type_.dtype, jax.dtypes.prng_key)
 
 
-def _type_of_bits(type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def type_of_operand(type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return plain_type(jax.eval_shape(jax.random.key_data, type_)) if _is_key(type_) else type_
 
 
-def _completed(array: Array, type_: jax.ShapeDtypeStruct) -> Array:
-    """The array with its item size, and with the trailing dimensions that the rule leaves out."""
-    dims = array.dims + unnamed_dims(type_.shape[len(array.dims) :])
-    return replace(array, dims=dims, itemsize=type_.dtype.itemsize)
+def _completed(array: Array, aval: jax.core.ShapedArray) -> Array:
+    """The array with its dtype, and with the trailing dimensions that the rule leaves out."""
+    unnamed = tuple((Factor(UNNAMED, size),) for size in aval.shape[len(array.dims) :])
+    return replace(array, dims=array.dims + unnamed, dtype=aval.dtype, weak_type=aval.weak_type)
 
 
 def _check_result(name: str, reduction: str, type_: jax.ShapeDtypeStruct) -> None:

@@ -1,7 +1,6 @@
 """The collectives of a per-device function: a plan's reshard steps, and the kernel's permutes."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,8 @@ def reshard(block: jax.Array, steps: Iterable[ReshardStep], axis_sizes: AxisSize
     return block
 
 
-def permute_in_mesh_order(equation: JaxprEqn, axis_sizes: AxisSizes) -> dict[str, Any]:
-    """The parameters of an equation, with a `ppermute`'s axes sorted and its pairs renumbered.
+def permute_in_mesh_order(equation: JaxprEqn, axis_sizes: AxisSizes) -> JaxprEqn | None:
+    """A `ppermute` with its axes sorted and its pairs renumbered. None for any other equation.
 
     `axis_index` numbers devices in the order of the axes given. `ppermute` takes only the mesh's
     order: JAX 0.10 ignores any other, and later versions raise.
@@ -29,11 +28,12 @@ def permute_in_mesh_order(equation: JaxprEqn, axis_sizes: AxisSizes) -> dict[str
     axes = equation.params.get("axis_name", ()) if "perm" in equation.params else ()
     ordered = tuple(axis for axis in axis_sizes if axis in axes)
     if ordered == axes or len(ordered) < len(axes):
-        return equation.params
+        return None
     shape = [axis_sizes[axis] for axis in ordered]
     numbers = np.arange(np.prod(shape)).reshape(shape).transpose([*map(ordered.index, axes)])
     pairs = numbers.take(equation.params["perm"], mode="wrap").tolist()
-    return equation.params | {"axis_name": ordered, "perm": tuple(map(tuple, pairs))}
+    changes = {"axis_name": ordered, "perm": tuple(map(tuple, pairs))}
+    return equation.replace(params=equation.params | changes)
 
 
 def _devices_in_order(digits: Digits, axis_sizes: AxisSizes) -> np.ndarray:

@@ -3,12 +3,14 @@
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh
 
 from shardwise import _compat
+
+T = TypeVar("T")
 
 NO_MESH = AbstractMesh((), ())
 
@@ -27,6 +29,9 @@ _cache_key = jax.make_user_context(None)
 # What a lowering tells the built-in kernels that it traces.
 exporting = ContextVar("exporting", default=False)  # `jax.export` refuses most custom calls
 on_one_tpu = ContextVar("on_one_tpu", default=False)  # XLA cannot partition a Pallas call
+
+# Where `check` collects the calls of `request_sw_jit`, while `jax.jit` traces and lowers.
+sw_jit_requests: ContextVar[list[None] | None] = ContextVar("sw_jit_requests", default=None)
 
 
 class CallContext(NamedTuple):
@@ -68,10 +73,17 @@ def without_trace_caches() -> AbstractContextManager[None]:
     return _cache_key(object())
 
 
+def request_sw_jit() -> bool:
+    """Tells `check` that its function needs `sw.jit`. If it listens, this lowering goes unused."""
+    if (requests := sw_jit_requests.get()) is not None:
+        requests.append(None)
+    return requests is not None
+
+
 @contextmanager
-def with_flag(flag: ContextVar[bool], value: bool) -> Iterator[None]:
-    before = flag.set(value)
+def set_to(variable: ContextVar[T], value: T) -> Iterator[T]:
+    before = variable.set(value)
     try:
-        yield
+        yield value
     finally:
-        flag.reset(before)
+        variable.reset(before)

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import numpy as np
@@ -58,7 +58,7 @@ class Fingerprint:
             self.structure.append(len(value))
             for item in value.items() if isinstance(value, Mapping) else value:
                 self.add(item)
-        elif isinstance(value, Fingerprinted):
+        elif hasattr(type(value), "add_to"):  # an `Op`, which holds jaxprs of its own
             value.add_to(self)
         elif dataclasses.is_dataclass(value) and not callable(value):
             self.add([getattr(value, field.name) for field in dataclasses.fields(value)])
@@ -70,10 +70,6 @@ class Fingerprint:
             self.objects.append(value)
         else:
             self.structure.append(value)
-
-    def extend(self, other: "Fingerprint") -> None:
-        self.structure += other.structure
-        self.objects += other.objects
 
     def _add_jaxpr(self, jaxpr: Jaxpr) -> None:
         numbers: dict[Var, int] = {}
@@ -100,13 +96,6 @@ class Fingerprint:
                 else:
                     self.add((name, param))
         read(jaxpr.outvars)
-
-
-@runtime_checkable
-class Fingerprinted(Protocol):
-    """A parameter of an equation that holds jaxprs of its own, as an `Op` does."""
-
-    def add_to(self, fingerprint: Fingerprint) -> None: ...
 
 
 class _Constant:
@@ -139,6 +128,9 @@ class Trace:
         self.closed = edited(_compat.without_internal_refs(closed), edit_constant=_private_copy)
         self.fingerprint = Fingerprint()
         self.fingerprint.add(self.closed)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace) and self.fingerprint == other.fingerprint
 
     @property
     def closes_over_tracer(self) -> bool:

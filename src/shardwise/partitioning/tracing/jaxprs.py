@@ -47,9 +47,8 @@ def primitives_by_axis(jaxpr: Jaxpr) -> dict[Hashable, set[str]]:
 
 def edited(
     closed: ClosedJaxpr,
-    edit_params: Callable[[JaxprEqn], dict[str, Any]] = lambda equation: equation.params,
-    edit_constant: Callable[[Any], Any] = lambda constant: constant,
     replacement: Callable[[JaxprEqn], JaxprEqn | None] = lambda equation: None,
+    edit_constant: Callable[[Any], Any] = lambda constant: constant,
 ) -> ClosedJaxpr:
     """Edits at any depth, but not inside an equation that `replacement` gives.
 
@@ -67,7 +66,7 @@ def edited(
     def equation(old: JaxprEqn) -> JaxprEqn:
         if new := replacement(old):
             return new
-        params = {name: value(param) for name, param in edit_params(old).items()}
+        params = {name: value(param) for name, param in old.params.items()}
         invars = list(map(atom, old.invars))
         if kept([*old.params.values(), *old.invars], [*params.values(), *invars]):
             return old

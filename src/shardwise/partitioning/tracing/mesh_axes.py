@@ -7,7 +7,9 @@ import jax
 import numpy as np
 
 from shardwise._messages import short_repr, shorten
+from shardwise.partitioning.rule.binding import Shapes, operand_sizes
 from shardwise.partitioning.rule.notation import is_ellipsis
+from shardwise.partitioning.rule.rule import Rule
 from shardwise.partitioning.rule.signature import Assignment, declared_name
 from shardwise.shardings.specs import Axes
 
@@ -21,10 +23,8 @@ class MeshAxes(dict[str, Axes]):
         self._sizes = sizes
 
     @classmethod
-    def of(
-        cls, factors: Iterable[str], assignment: Assignment, sizes: Mapping[str, int]
-    ) -> "MeshAxes":
-        mesh_axes = cls(((factor, ()) for factor in factors), sizes)
+    def of(cls, rule: Rule, shapes: Shapes, assignment: Assignment) -> "MeshAxes":
+        mesh_axes = cls(((factor, ()) for factor in rule._factors()), operand_sizes(rule, shapes))
         for factor in sorted(assignment, key=lambda name: int(name.partition("#")[2] or 0)):
             mesh_axes[declared_name(factor)] += assignment[factor]
         return mesh_axes

@@ -1,14 +1,13 @@
 """Builds an op's forward and backward passes from the kernels that `defvjp` was given."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
 from shardwise._messages import short_repr, shorten
@@ -17,29 +16,31 @@ from shardwise.partitioning.rule.rule import Rule
 from shardwise.partitioning.rule.signature import Array, Assignment
 from shardwise.partitioning.tracing import residuals
 from shardwise.partitioning.tracing.arguments import (
-    MESH_AXES,
     Arguments,
     Parameters,
+    add_by_name,
     leaf_names,
     parameters_of,
 )
 from shardwise.partitioning.tracing.building import (
     as_op,
     as_operand,
+    plain_type,
     trace_whole,
     types_of,
-    with_halos,
 )
 from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.closures import Snapshot
+from shardwise.partitioning.tracing.context import set_to
 from shardwise.partitioning.tracing.cotangents import one_for_each_operand
 from shardwise.partitioning.tracing.jaxprs import evaluate
-from shardwise.partitioning.tracing.mesh_axes import MeshAxes
-from shardwise.partitioning.tracing.op import Op, Types, inexact
+from shardwise.partitioning.tracing.op import Arrays, Op, Types, inexact
 
-Arrays = Sequence[jax.Array]
-
-_tracing_a_pass_of: ContextVar[Parameters | None] = ContextVar("tracing a pass of", default=None)
+_tracing_a_pass_of: ContextVar[object] = ContextVar("tracing a pass of", default=None)
+_TAKES = {
+    "forward": "the kernel's arguments",
+    "backward": "the residuals, the cotangent, and static arguments by the kernel's names",
+}
 
 
 class Vjp(NamedTuple):
@@ -84,24 +85,23 @@ class Passes:
         op: Op,
         result_tree: PyTreeDef,
         rule: Rule,
-        parameters: Parameters,
         arguments: Arguments,
         types: Types,
-        mesh_axes: Callable[[Assignment], MeshAxes],
+        mesh_axes: Callable[[Assignment], Mapping[str, object]],
     ) -> None:
-        self.op, self._result_tree, self._rule, self._vjp = op, result_tree, rule, vjp
-        self._parameters, self._arguments = parameters, arguments
-        self._types = with_halos(types, op.signature.operands[: len(types)])
-        self._result_types = with_halos(op.result_types, op.signature.results)
-        self._mesh_axes = mesh_axes
+        self.op, self._result_tree, self._rule, self._text = op, result_tree, rule, vjp.residuals
+        self._arguments, self._mesh_axes = arguments, mesh_axes
+        self._operands = op.signature.operands[: len(types)]
+        self._given = tuple(_block(x, {}, t) for x, t in zip(self._operands, types, strict=True))
+        self._may_communicate = Parameters(vjp.forward).takes_mesh_axes
         self._forward = Snapshot(vjp.forward, arguments.static_values)
         self._backward = Snapshot(vjp.backward, arguments.static_values)
-        self.closed_by_forward = types_of(self._forward.arrays)
-        self._closed_by_backward = types_of(self._backward.arrays)
 
     def take_arrays(self) -> list[jax.Array]:
         """The arrays that the forward kernel closes over, and then the backward kernel's."""
-        return list(map(as_operand, self._forward.take_arrays() + self._backward.take_arrays()))
+        of_forward, of_backward = self._forward.take_arrays(), self._backward.take_arrays()
+        self.closed_by_forward, self._closed_by_backward = map(types_of, (of_forward, of_backward))
+        return list(map(as_operand, of_forward + of_backward))
 
     def build(self, cache: Cache) -> tuple[Op, Op, list[int]]:
         """The two ops, and where each residual is among the operands and the forward results.
@@ -110,102 +110,78 @@ class Passes:
         operand. The backward op takes the residuals and the inexact results' cotangents, and
         returns the inexact operands'. Each op's closed-over arrays come last.
         """
-        op, count = self.op, len(self._types)
-        given = self._types + self.closed_by_forward
-        traced = trace_whole(op.name, self._run_forward, given, op.context)
-        result_tree, residual_tree = traced.result_tree.children()
-        self._check_results(result_tree, traced.result_types[: result_tree.num_leaves])
-        types = traced.result_types[result_tree.num_leaves :]
-        padded = residuals.padded_copies(op, traced.whole.closed, count)
-        arrays = residuals.bind(op, self._rule, self._vjp.residuals, residual_tree, types, padded)
-        takes_mesh_axes = Parameters(self._vjp.forward).takes_mesh_axes
-        copies = residuals.find_copies(op, traced.whole.closed, arrays, count, takes_mesh_axes)
+        op, given = self.op, self._given + self.closed_by_forward
+        count = len(op.result_types)
+        _, whole, returned, _ = trace_whole(op.name, self._run_forward, given, op.context)
+        result_tree, tree = returned.children()
+        types = tuple(map(plain_type, whole.closed.out_avals))
+        self._check_results(result_tree, types[: result_tree.num_leaves])
+        arrays = residuals.bind(op, self._rule, self._text, tree, whole.closed)
+        copies = residuals.find_copies(op, whole.closed, arrays, self._may_communicate)
         own = [index for index in range(len(arrays)) if index not in copies]
-        first = count + len(op.result_types)
+
+        def forward(assignment: Assignment, blocks: Arrays) -> Arrays:
+            closed = jax.make_jaxpr(lambda *xs: self._run_forward(assignment, xs))(*blocks)
+            residuals.check_blocks(op, closed, arrays, copies, assignment)
+            outputs = evaluate(closed, blocks)
+            return outputs[:count] + [as_operand(outputs[count + index]) for index in own]
+
+        factors = [dict(array.factors).keys() for array in arrays]
+        signature = replace(
+            op.signature,
+            operands=self._operands,
+            results=op.signature.results + tuple(arrays[index] for index in own),
+            may_share_axes=frozenset(
+                pair for pair in op.signature.may_share_axes if not any(pair <= f for f in factors)
+            ),
+        )
+        traced = trace_whole(op.name, forward, given, op.context)
+        rule, first = f"{op.rule} with residuals={short_repr(self._text)}", len(self._given) + count
         return (
-            self._forward_op(arrays, copies, cache.get("forward", Cache)),
-            self._backward_op(arrays, residual_tree, types, cache.get("backward", Cache)),
+            as_op(op.name, rule, signature, traced, cache.get("forward", Cache), op.operand_names),
+            self._backward_op(arrays, tree, types[count:], cache.get("backward", Cache)),
             [copies[i] if i in copies else first + own.index(i) for i in range(len(arrays))],
         )
 
-    def _forward_op(self, arrays: list[Array], copies: Mapping[int, int], cache: Cache) -> Op:
-        op, count, result_count = self.op, len(self._types), len(self.op.result_types)
-        own = [index for index in range(len(arrays)) if index not in copies]
-
-        def kernel(assignment: Assignment, blocks: Arrays) -> list[jax.Array]:
-            closed: ClosedJaxpr = jax.make_jaxpr(lambda *xs: self._run_forward(assignment, xs))(
-                *blocks
-            )
-            residuals.check_blocks(op, closed, arrays, copies, count, assignment)
-            outputs = evaluate(closed, blocks)
-            return outputs[:result_count] + [as_operand(outputs[result_count + i]) for i in own]
-
-        signature = replace(
-            op.signature,
-            operands=op.signature.operands[:count],
-            results=op.signature.results + tuple(arrays[index] for index in own),
-            may_share_axes=frozenset(
-                pair
-                for pair in op.signature.may_share_axes
-                if not any(pair <= dict(array.factors).keys() for array in arrays)
-            ),
-        )
-        traced = trace_whole(op.name, kernel, self._types + self.closed_by_forward, op.context)
-        rule = f"{op.rule} with residuals={short_repr(self._vjp.residuals)}"
-        return as_op(op.name, rule, signature, traced, cache, operand_names=op.operand_names)
-
     def _backward_op(self, arrays: list[Array], tree: PyTreeDef, types: Types, cache: Cache) -> Op:
-        op, outputs, argnums = self.op, inexact(self.op.result_types), inexact(self._types)
+        op, results, outputs = self.op, self.op.signature.results, inexact(self.op.result_types)
         name, result_names = f"vjp({op.name})", leaf_names("result", self._result_tree)
+        static_names = list(map(self._arguments.parameters.name_of, self._arguments.static_keys))
 
-        def kernel(assignment: Assignment, blocks: Arrays) -> list[jax.Array]:
-            def block_of(array: Array, type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-                pairs = zip(array.shape[: type_.ndim], array.spec(assignment), strict=False)
-                shape = tuple(n // jax.lax.axis_size(axes) for n, axes in pairs)
-                return type_.update(shape=array.padded(shape))
-
+        def kernel(assignment: Assignment, blocks: Arrays) -> Arrays:
             saved, rest = blocks[: len(arrays)], iter(blocks[len(arrays) :])
-            cotangents = [
-                next(rest) if i in outputs else np.zeros(y.shape, jax.dtypes.float0)
-                for i, y in enumerate(map(block_of, op.signature.results, op.result_types))
-            ]
+            zeros = [np.zeros(_block(y, assignment).shape, jax.dtypes.float0) for y in results]
+            cotangents = [next(rest) if i in outputs else zero for i, zero in enumerate(zeros)]
             with self._backward.restored(list(rest)) as (backward, *static_values):
                 args = [tree.unflatten(saved), self._result_tree.unflatten(cotangents)]
-                returned = self._run_backward(backward, args, static_values, assignment)
-            operands = list(map(block_of, op.signature.operands, self._types))
+                static = dict(zip(static_names, static_values, strict=True))
+                returned = self._call("backward", backward, args, {}, assignment, static)
+            operands = tuple(_block(operand, assignment) for operand in self._operands)
             return one_for_each_operand(op, returned, self._arguments.tree, operands)
 
         def named(array: Array, of: str) -> Array:
             return replace(array, name=f"the cotangent of {of}")
 
-        results, operands = op.signature.results, op.signature.operands
         inputs = (*arrays, *(named(results[i], result_names[i]) for i in outputs))
+        cotangents = map(op.signature.cotangent_of, map(named, self._operands, op.operand_names))
         signature = replace(
             op.signature,
             operands=inputs,
-            results=tuple(
-                op.signature.cotangent_of(named(operands[i], op.operand_names[i])) for i in argnums
-            ),
+            results=tuple(x for x in cotangents if inexact((x.type,))),
             # Over a factor that the results lack, a backward kernel may rightly send nothing.
             permuted=op.signature.permuted & {f.name for y in results for f in y.factors},
             # An operand's cotangent cannot be summed over an axis that also splits the operand.
             may_share_axes=frozenset(),
         )
-        given = (*types, *(self._result_types[i] for i in outputs), *self._closed_by_backward)
+        given = (*types, *(_block(results[i], {}) for i in outputs), *self._closed_by_backward)
         traced = trace_whole(name, kernel, given, op.context)
-        names = tuple(array.name for array in inputs)
-        return as_op(name, op.rule, signature, traced, cache, operand_names=names)
+        return as_op(name, op.rule, signature, traced, cache, tuple(x.name for x in inputs))
 
     def _run_forward(self, assignment: Assignment, blocks: Arrays) -> tuple[object, object]:
-        count = len(self._types)
+        count = len(self._operands)
         with self._forward.restored(blocks[count:]) as (forward, *static_values):
             args, kwargs = self._arguments.rebuild(blocks[:count], static_values)
-            wanted = Parameters(forward)
-            unfilled = list(wanted.signature.parameters)[len(args) :]
-            kwargs |= {n: v for n, v in self._defaults().items() if n in unfilled}
-            if wanted.takes_mesh_axes:
-                wanted.add_mesh_axes(args, kwargs, self._mesh_axes(assignment))
-            returned = self._call(forward, args, kwargs, "forward", "the kernel's arguments")
+            returned = self._call("forward", forward, args, kwargs, assignment, {})
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(
                 f"The forward kernel of {self.op.name} must return a pair (result, residuals), but "
@@ -214,68 +190,45 @@ class Passes:
         residuals.check_arrays(self.op, returned[1])
         return returned[0], returned[1]
 
-    def _run_backward(
-        self,
-        backward: Callable[..., Any],
-        args: list[Any],
-        static: list[Any],
-        assignment: Assignment,
-    ) -> object:
-        """Fills `mesh_axes` and the static parameters by name, and the others from `args`."""
-        positional = list(self._parameters.signature.parameters)
-        by_name = self._defaults() | {MESH_AXES: self._mesh_axes(assignment)}
-        for (key, _, _), value in zip(self._arguments.static, static, strict=True):
-            by_name[positional[min(key, len(positional) - 1)] if isinstance(key, int) else key] = (
-                value
-            )
-        kwargs = {}
-        for position, parameter in enumerate(parameters_of(backward)):
-            if parameter.name in by_name:
-                if parameter.kind is parameter.KEYWORD_ONLY or position > len(args):
-                    kwargs[parameter.name] = by_name[parameter.name]
-                else:
-                    args.insert(position, by_name[parameter.name])
-        wanted = "the residuals, the cotangent, and static arguments by the kernel's names"
-        return self._call(backward, args, kwargs, "backward", wanted)
-
-    def _defaults(self) -> dict[str, object]:
-        """The kernel's defaults for the parameters that the call leaves out."""
-        parameters, given = self._parameters.signature.parameters, self._arguments.given
-        return {
-            name: parameter.default
-            for position, (name, parameter) in enumerate(parameters.items())
-            if parameter.default is not parameter.empty and not {name, position} & given
-        }
-
     def _call(
         self,
+        role: str,
         kernel: Callable[..., Any],
         args: list[Any],
         kwargs: dict[str, Any],
-        role: str,
-        takes: str,
+        assignment: Assignment,
+        static: Mapping[str, object],
     ) -> Any:
+        """Fills `mesh_axes`, the `static` values and the kernel's defaults by name."""
+        available = {**self._arguments.defaults(), **self._mesh_axes(assignment), **static}
+        add_by_name(kernel, args, kwargs, available)
         signature = inspect.Signature(parameters_of(kernel))
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(
-                f"The {role} kernel of {self.op.name} must take {takes}, but it takes "
+                f"The {role} kernel of {self.op.name} must take {_TAKES[role]}, but it takes "
                 f"{shorten(signature)}: {error}."
             ) from None
-        before = _tracing_a_pass_of.set(self._parameters)
-        try:
+        with set_to(_tracing_a_pass_of, self._arguments.parameters):
             return kernel(*args, **kwargs)
-        finally:
-            _tracing_a_pass_of.reset(before)
 
     def _check_results(self, tree: PyTreeDef, types: Types) -> None:
         def text(tree: PyTreeDef, types: Types) -> str:
             return repr(tree.unflatten(f"{y.dtype}{list(y.shape)}" for y in types)).replace("'", "")
 
-        found, expected = text(tree, types), text(self._result_tree, self._result_types)
-        if found != expected:
+        results = tuple(_block(result, {}) for result in self.op.signature.results)
+        if (found := text(tree, types)) != (expected := text(self._result_tree, results)):
             raise ValueError(
                 f"The forward kernel of {self.op.name} must return (result, residuals), with the "
                 f"kernel's result, {shorten(expected)}. But its result is {shorten(found)}."
             )
+
+
+def _block(
+    array: Array, assignment: Assignment, given: jax.ShapeDtypeStruct | None = None
+) -> jax.ShapeDtypeStruct:
+    """The type that a kernel sees. A random key is `given` without the dimension of its data."""
+    sizes = {axis: jax.lax.axis_size(axis) for axes in assignment.values() for axis in axes}
+    type_ = array.type if given is None else given
+    return type_.update(shape=array.kernel_shape(assignment, sizes)[: type_.ndim])

@@ -1,4 +1,4 @@
-"""The per-device function that every route runs.
+"""The per-device function that `shard_map` and the callbacks both run.
 
 It reshards the operands and fills their halos, and calls the kernel. Then it adds the results'
 margins to the neighbours, reduces and reshards.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from shardwise import _compat
 from shardwise._reasons import because
@@ -24,10 +24,10 @@ from shardwise.partitioning.tracing.collectives import permute_in_mesh_order, re
 from shardwise.partitioning.tracing.dependencies import dependencies
 from shardwise.partitioning.tracing.fingerprint import Trace
 from shardwise.partitioning.tracing.halos import fold, pad
-from shardwise.partitioning.tracing.jaxprs import edited, evaluate, primitives_by_axis
-from shardwise.partitioning.tracing.op import WHOLE, Op, Split, attempt
+from shardwise.partitioning.tracing.jaxprs import calls_host, edited, evaluate, primitives_by_axis
+from shardwise.partitioning.tracing.op import WHOLE, Op, Split
 from shardwise.partitioning.tracing.reductions import all_reduce
-from shardwise.shardings.specs import Spec, block_shape
+from shardwise.shardings.specs import Spec, block_shape, to_partition_spec
 
 
 class Shardings(NamedTuple):
@@ -43,33 +43,73 @@ class Shardings(NamedTuple):
         mesh = self.mesh
         return {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
 
+    @property
+    def manual_mesh(self) -> AbstractMesh:
+        return _all_manual(self.mesh.abstract_mesh)
+
+    def named(self, specs: Sequence[Spec]) -> tuple[NamedSharding, ...]:
+        return tuple(NamedSharding(self.mesh, to_partition_spec(spec)) for spec in specs)
+
 
 def choose_plan(
-    op: Op, shardings: Shardings, mesh: AbstractMesh, trace: Callable[[Split], Trace]
+    op: Op,
+    shardings: Shardings,
+    mesh: AbstractMesh | None = None,
+    trace: Callable[[Split], Trace] | None = None,
 ) -> tuple[Plan, Split]:
-    """Plans the op for a region on `mesh`. It calls `trace` only if two factors share an axis."""
+    """Plans the op for a region on `mesh`, by default that of a `shard_map` at the call.
+
+    It traces the kernel only if two factors share an axis.
+    """
+    mesh, sizes = mesh or shardings.manual_mesh, shardings.axis_sizes
 
     def planned(signature: Signature, assignment: Assignment | None) -> tuple[Plan, Split]:
-        specs = shardings.axis_sizes, shardings.in_specs, shardings.out_specs
-        key = signature.may_share_axes, shardings, op.unread, assignment is None
-        plan = op.cache.get(
-            key, lambda: make_plan(signature, *specs, op.unread, assignment), signature
-        )
+        options = shardings.in_specs, shardings.out_specs, op.unread
+        key = signature.may_share_axes, tuple(sizes.items()), options, assignment is None
+        make = functools.partial(make_plan, signature, sizes, *options, assignment)
+        plan = op.cache.get(key, make, signature)
         return plan, Split.of(plan.factor_axes, mesh)
 
     forward = op.forward_split
     is_same_mesh = forward and forward.mesh.shape_tuple == mesh.shape_tuple
     plan, split = planned(op.signature, forward.assignment if forward and is_same_mesh else None)
-    if op.is_builtin or _may_share_axes(op, trace, split):
+    if op.is_builtin or _may_share_axes(op, trace or op.kept_trace, split):
         return plan, split
     return planned(replace(op.signature, may_share_axes=frozenset()), None)
 
 
-def per_device_jaxpr(
-    op: Op, shardings: Shardings, plan: Plan, split: Split, trace: Trace
-) -> ClosedJaxpr:
+def kept_split(op: Op, shardings: Shardings) -> Split:
+    """The split for shardings that are known at the call. A user's kernel is traced for it now."""
+    split = WHOLE if shardings.mesh.empty else choose_plan(op, shardings)[1]
     if not op.is_builtin:
-        _warn_of_unused_axes(op, trace, split)
+        op.kept_trace(split)
+    return split
+
+
+def per_device(
+    op: Op, shardings: Shardings, mesh: AbstractMesh, is_propagated: bool
+) -> ClosedJaxpr:
+    """If the kernel fails on blocks that propagation chose, and not the caller, it runs whole."""
+    trace = functools.cache(op.trace)
+    try:
+        plan, split = choose_plan(op, shardings, mesh, trace)
+        kernel = trace(split).closed
+        if not mesh.manual_axes and calls_host(kernel.jaxpr):
+            raise RuntimeError("a host callback crashes inside custom_partitioning")
+    except Exception as error:
+        if not is_propagated:
+            raise
+        warnings.warn(  # noqa: B028
+            f"The kernel of {op.name} fails on the blocks that XLA chose for it, so every device "
+            f"runs it whole. Mend it, or put the factor that it cannot split in "
+            f"need_replication_factors. The failure was {type(error).__name__}: {error} "
+            + " ".join(getattr(error, "__notes__", ()))
+        )
+        specs = shardings.axis_sizes, shardings.in_specs, shardings.out_specs
+        plan = make_plan(replace(op.signature, splittable=()), *specs)
+        split, kernel = WHOLE, op.whole.closed
+    if not op.is_builtin:
+        _warn_of_unused_axes(op, kernel, split)
     split_axes = {axis: size for axis, size in shardings.axis_sizes.items() if size > 1}
 
     def move(block: jax.Array, transfer: Transfer) -> jax.Array:
@@ -88,51 +128,26 @@ def per_device_jaxpr(
         reason = f"{op.name}: {transfer.name} adds to its neighbours its halo of "
         return move(fold(block, transfer.exchanges, reason), transfer)
 
-    def per_device(*blocks: jax.Array) -> Sequence[jax.Array]:
-        results = evaluate(trace.closed, list(map(before_kernel, blocks, plan.operands)))
+    def on_blocks(*blocks: jax.Array) -> Sequence[jax.Array]:
+        results = evaluate(kernel, list(map(before_kernel, blocks, plan.operands)))
         moved = map(after_kernel, results, plan.results)
         return list(map(_compat.with_weak_type_of, moved, op.result_types))
 
     def without_dead_code(*blocks: jax.Array) -> Sequence[jax.Array]:
         # A derivative traces the whole forward pass, collectives included, and may need none of it.
-        closed = jax.make_jaxpr(per_device)(*blocks)
+        closed = jax.make_jaxpr(on_blocks)(*blocks)
         live, _ = dce_jaxpr(closed.jaxpr, [True] * len(plan.results), instantiate=True)
         return jax.core.eval_jaxpr(live, closed.consts, *blocks)
 
     pairs = zip(op.operand_types, shardings.in_specs, strict=True)
-    shapes = [block_shape(type_.shape, spec, split.mesh.shape) for type_, spec in pairs]
-    closed = op.make_jaxpr(without_dead_code, shapes, split)
-    return edited(closed, functools.partial(permute_in_mesh_order, axis_sizes=split.mesh.shape))
+    shapes = [block_shape(type_.shape, spec, mesh.shape) for type_, spec in pairs]
+    closed = op.make_jaxpr(without_dead_code, shapes, mesh)
+    return edited(closed, functools.partial(permute_in_mesh_order, axis_sizes=mesh.shape))
 
 
-def partitioned_or_whole(
-    op: Op, shardings: Shardings, mesh: AbstractMesh, trace: Callable[[Split], Trace]
-) -> ClosedJaxpr:
-    """`per_device_jaxpr` for shardings that propagation chose, and the caller did not.
-
-    If the kernel fails on those blocks, it runs whole.
-    """
-    trace = functools.cache(trace)
-
-    def on_blocks() -> tuple[Plan, Split, Trace]:
-        plan, split = choose_plan(op, shardings, mesh, trace)
-        return plan, split, trace(split)
-
-    outcome = attempt(on_blocks)
-    if not isinstance(outcome, Exception):
-        plan, split, traced = outcome
-    else:
-        warnings.warn(  # noqa: B028
-            f"The kernel of {op.name} fails on the blocks that XLA chose for it, so every device "
-            f"runs it whole. Mend it, or put the factor that it cannot split in "
-            f"need_replication_factors. The failure was {type(outcome).__name__}: {outcome} "
-            + " ".join(getattr(outcome, "__notes__", ()))
-        )
-        specs = shardings.axis_sizes, shardings.in_specs, shardings.out_specs
-        plan = make_plan(replace(op.signature, splittable=()), *specs)
-        split, traced = WHOLE, op.whole
-    # The reshards need the mesh's axes even if the kernel is whole.
-    return per_device_jaxpr(op, shardings, plan, split._replace(mesh=mesh), traced)
+@functools.lru_cache
+def _all_manual(mesh: AbstractMesh) -> AbstractMesh:
+    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
 
 
 def _may_share_axes(op: Op, trace: Callable[[Split], Trace], split: Split) -> bool:
@@ -152,25 +167,26 @@ def _may_share_axes(op: Op, trace: Callable[[Split], Trace], split: Split) -> bo
     if any(used.get(axis, set()) - {"axis_index"} != {"ppermute"} for _, axis in pairs):
         return False
     # A right ring's gradient does pass on sums, so it is the declared kernel that decides.
-    declared, jaxpr = op.declared_kernel(split) if op.source else (op, trace(split).closed.jaxpr)
+    declared = op.declared
+    kernel = declared.trace(declared.own_part_of(split)) if op.source else trace(split)
     factors = (operand.factors for operand in declared.signature.operands)
     carried = (
         {label.name for label in labels if isinstance(label, Factor)} & pair
-        for equation, labels in dependencies(jaxpr, factors)
+        for equation, labels in dependencies(kernel.closed.jaxpr, factors)
         for pair, axis in pairs
         if equation.primitive.name == "ppermute" and axis in equation.params["axis_name"]
     )
     return all(len(names) < 2 and names <= op.signature.permuted for names in carried)
 
 
-def _warn_of_unused_axes(op: Op, trace: Trace, split: Split) -> None:
+def _warn_of_unused_axes(op: Op, kernel: ClosedJaxpr, split: Split) -> None:
     """A factor that changes size is exempt: a pooling kernel has no other way to declare one."""
-    used = primitives_by_axis(trace.closed.jaxpr)
+    used = primitives_by_axis(kernel.jaxpr)
     for factor, axes in split.factor_axes:
         if factor in op.signature.permuted - op.signature.resized and not used.keys() >= set(axes):
             name = declared_name(factor)
             warnings.warn(  # noqa: B028
-                f"The permutation factor {name!r} of {op.declared_name} is split over {axes}, but "
+                f"The permutation factor {name!r} of {op.declared.name} is split over {axes}, but "
                 "the kernel does not use those axes, so it may have forgotten a collective. "
                 f"Communicate over mesh_axes[{name!r}], or, if each block needs no other, take "
                 f"{name!r} out of permutation_factors."

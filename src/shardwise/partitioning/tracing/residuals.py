@@ -18,7 +18,7 @@ from shardwise.partitioning.rule.rule import Rule
 from shardwise.partitioning.rule.signature import Array, Assignment, declared_name
 from shardwise.partitioning.tracing.arguments import is_array, leaf_names
 from shardwise.partitioning.tracing.jaxprs import primitives_by_axis
-from shardwise.partitioning.tracing.op import Op, Types
+from shardwise.partitioning.tracing.op import Op
 
 _ONLY_COPIES_HAVE_HALOS = (
     " A residual has a halo only if it is an operand or a result itself, so save that, or only the "
@@ -37,54 +37,42 @@ def check_arrays(op: Op, residuals: object) -> None:
             )
 
 
-def padded_copies(op: Op, whole: ClosedJaxpr, count: int) -> list[Array | None]:
-    """For each residual, the array with a halo that it is, if any. No other residual has a halo."""
-    arrays = op.signature.operands[:count] + op.signature.results
-    return [
-        next((arrays[index] for index in candidates if arrays[index].halos), None)
-        for candidates in _identical_arrays(op, whole, count)
-    ]
-
-
-def bind(
-    op: Op, rule: Rule, text: str, tree: PyTreeDef, types: Types, padded: Sequence[Array | None]
-) -> list[Array]:
-    shapes = {
-        name: source.padded(type_.shape, sign=-1) if source else type_.shape
-        for name, type_, source in zip(leaf_names("residuals", tree), types, padded, strict=True)
-    }
+def bind(op: Op, rule: Rule, text: str, tree: PyTreeDef, whole: ClosedJaxpr) -> list[Array]:
+    """A residual that is an array with a halo has that halo. No other residual has one."""
+    shapes, halos, arrays = {}, [], _arrays(op)
+    avals, identical = whole.out_avals[len(op.result_types) :], _identical_arrays(op, whole)
+    for name, aval, sources in zip(leaf_names("residuals", tree), avals, identical, strict=True):
+        source = next((arrays[index] for index in sources if arrays[index].halos), None)
+        shapes[name] = source.shape if source else aval.shape
+        halos.append(source.halos if source else ())
     patterns = parse(f"{text} ->")[0] if text.strip() or shapes else ()
     try:
-        arrays = bind_residuals(rule, op.signature, patterns, shapes)
+        residuals = bind_residuals(rule, op.signature, patterns, shapes)
     except MisfitError as error:
         hint = _ONLY_COPIES_HAVE_HALOS * any(rule._operand_halos + rule._result_halos)
         raise ValueError(
             f"The residuals of {op.name} do not fit residuals={short_repr(text)}: {error}{hint}\n"
             f"  rule: {op.rule}{matching_table(patterns, shapes)}"
         ) from None
-    return [
-        replace(array, halos=source.halos) if source else array
-        for array, source in zip(arrays, padded, strict=True)
-    ]
+    return [replace(array, halos=own) for array, own in zip(residuals, halos, strict=True)]
 
 
 def find_copies(
-    op: Op, whole: ClosedJaxpr, residuals: Sequence[Array], count: int, may_communicate: bool
+    op: Op, whole: ClosedJaxpr, residuals: Sequence[Array], may_communicate: bool
 ) -> dict[int, int]:
-    """The residuals that are one of the `count` operands or a result, and which of the arrays.
+    """The residuals that are an operand or a result, and which of the arrays.
 
     The backward pass gets those from outside the op. So an operand is not stored twice, and a
     result comes after its reduction.
     """
-    arrays = op.signature.operands[:count] + op.signature.results
-    splittable = dict(op.signature.splittable)
+    arrays, splittable = _arrays(op), dict(op.signature.splittable)
 
     def split_factors(array: Array) -> list[tuple[int, str]]:
         named = splittable.keys() | {halo.factor for halo in array.halos}
         return [(i, f) for i, dim in enumerate(array.dims) for f, _ in dim if f in named]
 
     copies = {}
-    for index, candidates in enumerate(_identical_arrays(op, whole, count)):
+    for index, candidates in enumerate(_identical_arrays(op, whole)):
         residual = residuals[index]
         must_be_copy = bool(residual.halos)  # as a result of the forward op it would be folded
         if must_be_copy:
@@ -101,7 +89,7 @@ def find_copies(
                 dims = (" ".join(declared_name(f) for f, _ in dim) for dim in arrays[source].dims)
                 raise ValueError(
                     f"In the forward kernel of {op.name}, {residual.name} is "
-                    f"{_name(op, source, count)} itself, whose dimensions are "
+                    f"{_name(op, source)} itself, whose dimensions are "
                     f"{shorten(list(dims))} in {op.rule}. Give it the same pattern in residuals=."
                 )
     return copies
@@ -112,11 +100,10 @@ def check_blocks(
     closed: ClosedJaxpr,
     residuals: Sequence[Array],
     copies: Mapping[int, int],
-    count: int,
     assignment: Assignment,
 ) -> None:
     """Raises if the forward kernel's trace for blocks has a residual that would be wrong."""
-    identical = _identical_arrays(op, closed, count)
+    identical = _identical_arrays(op, closed)
     reduced = {
         factor for y in op.signature.results for factor in y.reduced if assignment.get(factor)
     }
@@ -125,7 +112,7 @@ def check_blocks(
             if copies[index] not in identical[index]:
                 raise ValueError(
                     f"In the forward kernel of {op.name}, {residual.name} is "
-                    f"{_name(op, copies[index], count)} itself on one device, but not on blocks. "
+                    f"{_name(op, copies[index])} itself on one device, but not on blocks. "
                     "If the kernel communicates over a factor, put that in permutation_factors."
                 )
         elif lacked := sorted(reduced - dict(residual.factors).keys()):
@@ -135,7 +122,7 @@ def check_blocks(
             )
             used = primitives_by_axis(live)
             for factor in lacked:
-                pairs = zip(op.signature.operands, reads[:count], strict=False)
+                pairs = zip(op.signature.operands, reads[: len(op.operand_names)], strict=False)
                 differs = any(is_read and factor in dict(x.factors) for x, is_read in pairs)
                 if differs and not all(
                     used.get(a, set()) - {"axis_index"} for a in assignment[factor]
@@ -149,13 +136,17 @@ def check_blocks(
                     )
 
 
-def _name(op: Op, index: int, count: int) -> str:
-    return op.operand_names[index] if index < count else f"result {index - count}"
+def _arrays(op: Op) -> tuple[Array, ...]:
+    return op.signature.operands[: len(op.operand_names)] + op.signature.results
 
 
-def _identical_arrays(op: Op, closed: ClosedJaxpr, count: int) -> list[list[int]]:
+def _name(op: Op, index: int) -> str:
+    return [*op.operand_names, *map("result {}".format, range(len(op.result_types)))][index]
+
+
+def _identical_arrays(op: Op, closed: ClosedJaxpr) -> list[list[int]]:
     """For each residual, the arrays that are the same variable of the forward kernel's jaxpr."""
-    jaxpr, end = closed.jaxpr, count + len(op.result_types)
+    jaxpr, count, end = closed.jaxpr, len(op.operand_names), len(_arrays(op))
     origins = [_origin(jaxpr, atom) for atom in [*jaxpr.invars[:count], *jaxpr.outvars]]
     return [[i for i in range(end) if origins[i] == origin] for origin in origins[end:]]
 

@@ -9,9 +9,9 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
-from shardwise.partitioning.lowering.known_shardings import OutShardings
+from shardwise.partitioning.lowering.shardings import OutShardings
 from shardwise.partitioning.rule.signature import Array, Assignment
-from shardwise.partitioning.tracing.op import Kernel, Op, Split, inexact
+from shardwise.partitioning.tracing.op import Arrays, Kernel, Op, Split, inexact
 from shardwise.partitioning.transforms import reductions
 from shardwise.partitioning.transforms.primitive import call, known_split, partitioned_p
 from shardwise.shardings.constraint import typed_as
@@ -19,12 +19,11 @@ from shardwise.shardings.known import undecided_axes
 
 T = TypeVar("T")
 Indices = tuple[int, ...]
-Arrays = Sequence[jax.Array]
 
 
 def register() -> None:
-    ad.primitive_jvps[partitioned_p] = _jvp
-    ad.primitive_transposes[partitioned_p] = _transpose
+    ad.primitive_jvps[partitioned_p] = jvp
+    ad.primitive_transposes[partitioned_p] = transpose
 
 
 def with_replaced(values: Sequence[Any], replacements: Mapping[int, Any]) -> list[Any]:
@@ -38,7 +37,7 @@ def of_arguments(
     return lambda *chosen: function(with_replaced(args, dict(zip(argnums, chosen, strict=True))))
 
 
-def _jvp(
+def jvp(
     primals: Arrays, tangents: Sequence[Any], *, op: Op, out_shardings: OutShardings
 ) -> tuple[Arrays, list[Any]]:
     outputs = inexact(op.result_types)
@@ -53,7 +52,7 @@ def _jvp(
     else:
         results, saved, op = reductions.as_sums(op, forward, primals, out_shardings, split)
     tangents_out = call(
-        _derivative(op, _tangent_op, argnums, split),
+        _derivative(op, tangent_op, argnums, split),
         [*primals, *saved, *_pick(tangents, argnums)],
         _pick(out_shardings, outputs),
     )
@@ -65,7 +64,7 @@ def _zeros(results: Arrays) -> list[ad.Zero]:
     return [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
 
 
-def _transpose(
+def transpose(
     cotangents: Sequence[Any], *operands: Any, op: Op, out_shardings: OutShardings
 ) -> list[jax.Array | None]:
     linear = tuple(index for index, x in enumerate(operands) if ad.is_undefined_primal(x))
@@ -89,7 +88,7 @@ def _transpose(
     if base is op and not any(undecided_axes(aval.sharding.mesh) for aval in avals):
         split = known_split(op, primals, out_shardings)
     pulled_back = call(
-        _derivative(base, _transposed_op, argnums, wanted, outputs, split),
+        _derivative(base, transposed_op, argnums, wanted, outputs, split),
         [*primals, *_pick(cotangents, nonzero)],
         tuple(map(_cotangent_sharding, avals)),
     )
@@ -102,7 +101,7 @@ def _derivative(op: Op, make: Callable[..., Op], *args: Hashable) -> Op:
         return op.derive(make, *args)
     except (ValueError, NotImplementedError) as error:
         error.add_note(
-            f"JAX cannot differentiate an FFI or Pallas call. If the kernel of {op.declared_name} "
+            f"JAX cannot differentiate an FFI or Pallas call. If the kernel of {op.declared.name} "
             "has one, give the op a backward kernel with op.defvjp(forward, backward)."
         )
         raise
@@ -111,43 +110,28 @@ def _derivative(op: Op, make: Callable[..., Op], *args: Hashable) -> Op:
 def _forward_op(op: Op, argnums: Indices, split: Split | None) -> Op:
     """The results as the kernel's custom rules compute them, which is what `grad` returns."""
 
-    def transform(kernel: Kernel) -> Kernel:
-        def forward(assignment: Assignment, blocks: Arrays) -> Arrays:
-            function = of_arguments(lambda xs: kernel(assignment, xs), blocks, argnums)
-            return jax.vjp(function, *_pick(blocks, argnums))[0]
+    def forward(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
+        function = of_arguments(lambda xs: kernel(assignment, xs), blocks, argnums)
+        return jax.vjp(function, *_pick(blocks, argnums))[0]
 
-        return forward
-
-    return replace(op.transformed("", transform), name=op.name, forward_split=split)
+    return op.transformed("", forward, split)
 
 
-def _tangent_op(op: Op, argnums: Indices, split: Split | None) -> Op:
+def tangent_op(op: Op, argnums: Indices, split: Split | None) -> Op:
     """From the operands and the tangents of `argnums` to the tangents of the inexact results."""
     outputs, count = inexact(op.result_types), len(op.operand_types)
 
-    def transform(kernel: Kernel) -> Kernel:
-        def tangent(assignment: Assignment, blocks: Arrays) -> Arrays:
-            function = _restricted(kernel, assignment, blocks[:count], argnums, outputs)
-            return jax.jvp(function, _pick(blocks, argnums), tuple(blocks[count:]))[1]
+    def tangent(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
+        function = _restricted(kernel, assignment, blocks[:count], argnums, outputs)
+        return jax.jvp(function, _pick(blocks, argnums), tuple(blocks[count:]))[1]
 
-        return tangent
-
-    operands, results = op.signature.operands, op.signature.results
-    return replace(
-        op.transformed("jvp", transform),
-        signature=replace(
-            op.signature,
-            operands=operands + _pick(operands, argnums),
-            results=_pick(results, outputs),
-        ),
-        operand_types=op.operand_types + _pick(op.operand_types, argnums),
-        result_types=_pick(op.result_types, outputs),
-        tangent_of=argnums,
-        forward_split=split,
-    )
+    operands = op.signature.operands + _pick(op.signature.operands, argnums)
+    results = _pick(op.signature.results, outputs)
+    derived = op.transformed("jvp", tangent, split, operands=operands, results=results)
+    return replace(derived, tangent_of=argnums)
 
 
-def _transposed_op(
+def transposed_op(
     op: Op, argnums: Indices, wanted: Indices, outputs: Indices, split: Split | None
 ) -> Op:
     """From the operands and the cotangents of results `outputs` to the cotangents of `wanted`.
@@ -155,31 +139,20 @@ def _transposed_op(
     It differentiates by all of `argnums`, as the forward pass did, so that JAX reuses its trace of
     a custom forward rule.
     """
-    count, results = len(op.operand_types), _pick(op.signature.results, outputs)
+    operands, cotangents = op.signature.operands, _pick(op.signature.results, outputs)
+    has_logsumexp = any(y.reduction == "logsumexp" for y in op.declared.signature.results)
 
-    def transform(kernel: Kernel) -> Kernel:
-        def transposed(assignment: Assignment, blocks: Arrays) -> Arrays:
-            function = _restricted(kernel, assignment, blocks[:count], argnums, outputs)
-            _, pull_back = jax.vjp(function, *_pick(blocks, argnums))
-            if assignment and op.has_logsumexp:
-                pull_back = reductions.with_absorbing_zeros(pull_back)
-            pairs = zip(blocks[count:], results, strict=True)
-            pulled_back = pull_back(tuple(_scaled(ct, result, assignment) for ct, result in pairs))
-            return [pulled_back[argnums.index(index)] for index in wanted]
+    def transposed(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
+        function = _restricted(kernel, assignment, blocks[: len(operands)], argnums, outputs)
+        _, pull_back = jax.vjp(function, *_pick(blocks, argnums))
+        if assignment and has_logsumexp:
+            pull_back = reductions.with_absorbing_zeros(pull_back)
+        pairs = zip(blocks[len(operands) :], cotangents, strict=True)
+        pulled_back = pull_back(tuple(_scaled(ct, result, assignment) for ct, result in pairs))
+        return [pulled_back[argnums.index(index)] for index in wanted]
 
-        return transposed
-
-    return replace(
-        op.transformed("vjp", transform),
-        signature=replace(
-            op.signature,
-            operands=op.signature.operands + results,
-            results=tuple(map(op.signature.cotangent_of, _pick(op.signature.operands, wanted))),
-        ),
-        operand_types=op.operand_types + _pick(op.result_types, outputs),
-        result_types=_pick(op.operand_types, wanted),
-        forward_split=split,
-    )
+    results = tuple(map(op.signature.cotangent_of, _pick(operands, wanted)))
+    return op.transformed("vjp", transposed, split, operands=operands + cotangents, results=results)
 
 
 def _scaled(cotangent: jax.Array, result: Array, assignment: Assignment) -> jax.Array:

@@ -1,27 +1,22 @@
 """Runs a call. An op with `defvjp` becomes a `jax.custom_vjp` whose passes are two more ops."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
-from jax.sharding import NamedSharding
 
-from shardwise.partitioning.lowering.known_shardings import OutShardings, at_the_call
-from shardwise.partitioning.lowering.shard_map import plan_for_shard_map
+from shardwise.partitioning.lowering.shardings import OutShardings, at_the_call
 from shardwise.partitioning.planning.plan import Plan, is_allowed
 from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.definition import Call
-from shardwise.partitioning.tracing.op import Op, inexact
+from shardwise.partitioning.tracing.op import Arrays, Op, inexact
 from shardwise.partitioning.tracing.passes import Passes
-from shardwise.partitioning.tracing.per_device import Shardings
+from shardwise.partitioning.tracing.per_device import Shardings, choose_plan
 from shardwise.partitioning.transforms import primitive
 from shardwise.shardings.constraint import typed_as
-from shardwise.shardings.specs import Spec, to_partition_spec
-
-Arrays = Sequence[jax.Array]
+from shardwise.shardings.specs import Spec
 
 
 def run(call: Call, out_shardings: OutShardings) -> list[jax.Array]:
@@ -51,8 +46,8 @@ def run(call: Call, out_shardings: OutShardings) -> list[jax.Array]:
         kept: OutShardings = (None,) * (len(forward_op.result_types) - result_count)
         like_operands: OutShardings = (None,) * len(argnums)
         if shardings:
-            kept = _named(shardings, _residual_specs(forward_op, result_count))
-            like_operands = _named(shardings, [shardings.in_specs[index] for index in argnums])
+            kept = shardings.named(_residual_specs(forward_op, result_count))
+            like_operands = shardings.named([shardings.in_specs[index] for index in argnums])
         results = primitive.call(forward_op, operands + arrays[end:middle], out_shardings + kept)
         if backward_op.forward_split:  # before the backward kernel's closure can change
             backward_op.kept_trace(backward_op.forward_split)
@@ -80,12 +75,12 @@ def backward_plan(passes: Passes, shardings: Shardings) -> Plan:
     in_specs += [shardings.out_specs[index] for index in inexact(op.result_types)]
     in_specs += [array.spec({}) for array in backward_op.signature.operands[len(in_specs) :]]
     out_specs = tuple(specs[index] for index in inexact(op.operand_types[:count]))
-    return plan_for_shard_map(backward_op, Shardings(shardings.mesh, tuple(in_specs), out_specs))[0]
+    return choose_plan(backward_op, Shardings(shardings.mesh, tuple(in_specs), out_specs))[0]
 
 
 def _ops(passes: Passes, shardings: Shardings | None) -> tuple[Op, Op, list[int]]:
     """`passes.build`. If the shardings are known, each pass takes the op's split where it can."""
-    split = shardings and plan_for_shard_map(passes.op, shardings)[1]
+    split = shardings and choose_plan(passes.op, shardings)[1]
     *ops, sources = passes.build(passes.op.cache.get(("passes", split), Cache))
     forward_op, backward_op = (
         replace(op, forward_split=split)
@@ -100,10 +95,6 @@ def _residual_specs(forward_op: Op, result_count: int) -> list[Spec]:
     """As the kernel returns them, which is how the backward kernel takes them."""
     assignment = forward_op.forward_split.assignment if forward_op.forward_split else {}
     return [array.spec(assignment) for array in forward_op.signature.results[result_count:]]
-
-
-def _named(shardings: Shardings, specs: Sequence[Spec]) -> OutShardings:
-    return tuple(NamedSharding(shardings.mesh, to_partition_spec(spec)) for spec in specs)
 
 
 def _instantiated(cotangent: jax.Array | SymbolicZero) -> jax.Array:

@@ -9,11 +9,11 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from shardwise.partitioning.lowering import eager, routes
-from shardwise.partitioning.lowering.known_shardings import OutShardings, at_the_call, of_types
-from shardwise.partitioning.lowering.shard_map import plan_for_shard_map
+from shardwise.partitioning.lowering.shardings import OutShardings, at_the_call, of_types
 from shardwise.partitioning.tracing.building import check_local_shapes
 from shardwise.partitioning.tracing.jaxprs import axis_of
 from shardwise.partitioning.tracing.op import Op, Split
+from shardwise.partitioning.tracing.per_device import kept_split
 from shardwise.partitioning.transforms.unsupported import refuse_unsupported
 from shardwise.shardings.specs import only, to_partition_spec
 
@@ -37,12 +37,7 @@ def known_split(op: Op, operands: Sequence[jax.Array], out_shardings: OutShardin
     None without a mesh, or if XLA has yet to choose.
     """
     shardings = at_the_call(op, operands, out_shardings)
-    if shardings is None or not shardings.axis_sizes:
-        return None
-    _, split = plan_for_shard_map(op, shardings)
-    if not op.is_builtin:
-        op.kept_trace(split)
-    return split
+    return kept_split(op, shardings) if shardings and shardings.axis_sizes else None
 
 
 def typed_alike(op: Op, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -62,7 +57,7 @@ def _plainly_typed(operand: jax.Array, varying: set[Hashable]) -> jax.Array:
     return jax.lax.pcast(operand, missing, to="varying") if missing else operand
 
 
-def _abstract_eval(
+def abstract_eval(
     *avals: ShapedArray, op: Op, out_shardings: OutShardings
 ) -> tuple[list[ShapedArray], Effects]:
     mesh, _, out_specs = of_types(op, avals, out_shardings)
@@ -81,5 +76,5 @@ def _abstract_eval(
 
 
 partitioned_p.def_impl(eager.run_eagerly)
-partitioned_p.def_effectful_abstract_eval(_abstract_eval)
+partitioned_p.def_effectful_abstract_eval(abstract_eval)
 mlir.register_lowering(partitioned_p, routes.lower)

@@ -1,6 +1,6 @@
 """Differentiates a maximum, a minimum or a log-sum-exp across devices, as a weighted sum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from shardwise._reasons import because
-from shardwise.partitioning.lowering.known_shardings import OutShardings
+from shardwise.partitioning.lowering.shardings import OutShardings
 from shardwise.partitioning.rule.signature import Assignment
 from shardwise.partitioning.tracing.jaxprs import as_equation, edited, evaluate
-from shardwise.partitioning.tracing.op import Kernel, Op, Split, inexact
+from shardwise.partitioning.tracing.op import Arrays, Kernel, Op, Split, inexact
 from shardwise.partitioning.tracing.reductions import all_reduce, logsumexp_with_error, rounded
 from shardwise.partitioning.transforms.primitive import call
 from shardwise.shardings.specs import Axes
-
-Arrays = Sequence[jax.Array]
 
 
 def as_sums(
@@ -57,7 +55,7 @@ def with_absorbing_zeros(pull_back: Callable[..., Any]) -> Callable[..., Any]:
 
     def absorbing(cotangents: Arrays) -> list[jax.Array]:
         closed = jax.make_jaxpr(pull_back)(cotangents)
-        return evaluate(edited(closed, replacement=replacement), cotangents)
+        return evaluate(edited(closed, replacement), cotangents)
 
     return absorbing
 
@@ -70,62 +68,41 @@ def _with_errors_op(op: Op, split: Split | None) -> Op:
     """Also returns each log-sum-exp's rounding error. So its kernel does those reductions."""
     indices, results = _logsumexps(op), op.signature.results
 
-    def transform(kernel: Kernel) -> Kernel:
-        def with_errors(assignment: Assignment, blocks: Arrays) -> Arrays:
-            outputs, errors = list(kernel(assignment, blocks)), []
-            for index in indices:
-                error = jnp.zeros_like(outputs[index])
-                if axes := results[index].reduced_axes(assignment):
-                    name = results[index].name or f"result {index}"
-                    over = ", ".join(map(str, axes))
-                    with because(f"{op.name}: {name} is reduced by logsumexp over {over}"):
-                        outputs[index], error = logsumexp_with_error(outputs[index], axes)
-                errors.append(error)
-            return outputs + errors
-
-        return with_errors
+    def with_errors(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
+        outputs, errors = list(kernel(assignment, blocks)), []
+        for index in indices:
+            error = jnp.zeros_like(outputs[index])
+            if axes := results[index].reduced_axes(assignment):
+                name, over = results[index].name or f"result {index}", ", ".join(map(str, axes))
+                with because(f"{op.name}: {name} is reduced by logsumexp over {over}"):
+                    outputs[index], error = logsumexp_with_error(outputs[index], axes)
+            errors.append(error)
+        return outputs + errors
 
     finished = {i: replace(results[i], reduced=frozenset(), reduction="sum") for i in indices}
     arrays = (*(finished.get(i, result) for i, result in enumerate(results)), *finished.values())
-    return replace(
-        op.transformed("", transform),
-        name=op.name,
-        signature=replace(op.signature, results=arrays),
-        result_types=op.result_types + tuple(op.result_types[index] for index in indices),
-        forward_split=split,
-    )
+    return op.transformed("", with_errors, split, results=arrays)
 
 
 def _weighted_op(op: Op) -> Op:
     """Its value means nothing. Its derivative by the operands of `op` is that of `op`."""
     count, indices, results = len(op.operand_types), _logsumexps(op), op.signature.results
 
-    def transform(kernel: Kernel) -> Kernel:
-        def weighted(assignment: Assignment, blocks: Arrays) -> Arrays:
-            outputs, saved = list(kernel(assignment, blocks[:count])), blocks[count:]
-            for index in inexact(op.result_types):
-                axes, reduction = results[index].reduced_axes(assignment), results[index].reduction
-                if axes and reduction == "logsumexp":
-                    total, error = saved[indices.index(index) :: len(indices)]
-                    outputs[index] = _share_of_exponentials(outputs[index], total, error)
-                elif axes and reduction != "sum":
-                    with because(f"{op.name}: finds the devices that hold the {reduction}"):
-                        outputs[index] = _share_of_extreme(outputs[index], axes, reduction)
-            return outputs
-
-        return weighted
+    def weighted(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
+        outputs, saved = list(kernel(assignment, blocks[:count])), blocks[count:]
+        for index in inexact(op.result_types):
+            axes, reduction = results[index].reduced_axes(assignment), results[index].reduction
+            if axes and reduction == "logsumexp":
+                total, error = saved[indices.index(index) :: len(indices)]
+                outputs[index] = _share_of_exponentials(outputs[index], total, error)
+            elif axes and reduction != "sum":
+                with because(f"{op.name}: finds the devices that hold the {reduction}"):
+                    outputs[index] = _share_of_extreme(outputs[index], axes, reduction)
+        return outputs
 
     sums = tuple(replace(result, reduction="sum") for result in results)
-    return replace(
-        op.transformed("", transform),
-        name=op.name,
-        signature=replace(
-            op.signature,
-            operands=op.signature.operands + tuple(sums[index] for index in indices) * 2,
-            results=sums,
-        ),
-        operand_types=op.operand_types + tuple(op.result_types[index] for index in indices) * 2,
-    )
+    operands = op.signature.operands + tuple(sums[index] for index in indices) * 2
+    return op.transformed("", weighted, operands=operands, results=sums)
 
 
 def _share_of_exponentials(partial: jax.Array, total: jax.Array, error: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ def refuse_unsupported(op: Op, operands: Sequence[jax.Array]) -> None:
     shapes = [type_.shape for type_ in op.operand_types]
     if is_split and any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         raise ValueError(
-            f"{op.declared_name} cannot be split with the symbolic shapes {shapes}, since its plan "
+            f"{op.declared.name} cannot be split with the symbolic shapes {shapes}, since its plan "
             "depends on the sizes. Export it for fixed sizes, or for one device."
         )
     needs_ascii = _compat.NEEDS_ASCII_AXIS_NAMES and jax.config.jax_use_shardy_partitioner
@@ -29,6 +29,6 @@ def refuse_unsupported(op: Op, operands: Sequence[jax.Array]) -> None:
         writes = any(type(effect).__name__ != "ReadEffect" for effect in op.effects)
         if is_traced or (is_split and writes):
             raise TypeError(
-                f"The kernel of {op.declared_name} closes over a Ref. Pass ref[...] as an operand, "
+                f"The kernel of {op.declared.name} closes over a Ref. Pass ref[...] as an operand, "
                 "return the new value, and assign it after the call."
             )

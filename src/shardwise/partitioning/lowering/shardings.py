@@ -1,4 +1,7 @@
-"""The shardings of an op's operands and results, as far as they are known before XLA runs."""
+"""Where the `shard_map` route gets its specs: from types, from arrays, or from `out_sharding`.
+
+`sw.jit` has a fourth source, propagation.
+"""
 
 from collections.abc import Sequence
 
@@ -6,12 +9,12 @@ import jax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from shardwise.partitioning.planning.plan import result_specs
+from shardwise.partitioning.planning.plan import is_allowed, result_specs
 from shardwise.partitioning.tracing.op import Op
-from shardwise.partitioning.tracing.per_device import Shardings
+from shardwise.partitioning.tracing.per_device import Shardings, choose_plan
 from shardwise.shardings.decoding import decode
 from shardwise.shardings.known import is_staged, known_sharding, mesh_in_effect, undecided_axes
-from shardwise.shardings.specs import OpenSpec, Spec, only, to_open_spec, to_spec
+from shardwise.shardings.specs import Axes, OpenSpec, Spec, only, to_open_spec, to_spec
 
 OutShardings = tuple[NamedSharding | None, ...]  # one for each result
 
@@ -59,6 +62,25 @@ def of_arrays(op: Op, operands: Sequence[jax.Array], out_shardings: OutShardings
     return _with_out_specs(op, mesh, in_specs, out_shardings)
 
 
+def of_results(op: Op, typed: Shardings, auto_axes: Axes) -> Shardings | None:
+    """Operand specs that suit the `out_specs`. None if those split the kernel over no Auto axis."""
+    signature, assignment = op.signature, choose_plan(op, typed)[1].assignment
+    used = [axis for axis in auto_axes if any(axis in axes for axes in assignment.values())]
+    if not used:
+        return None
+    # A kernel that moves the axes itself, as an FFT does, takes its operands split in any way.
+    in_results = {factor.name for result in signature.results for factor in result.factors}
+    movable = [name for name, _ in signature.splittable if name in signature.permuted - in_results]
+    in_operands = {axis for x in signature.operands for axes in x.spec(assignment) for axis in axes}
+    for axis in (axis for axis in used if axis not in in_operands):
+        for name in sorted(movable, key=lambda name: len(assignment.get(name, ()))):
+            extended = assignment | {name: (*assignment.get(name, ()), axis)}
+            if is_allowed(signature, extended, typed.axis_sizes):
+                assignment = extended
+                break
+    return typed._replace(in_specs=tuple(x.spec(assignment) for x in signature.operands))
+
+
 def open_specs(op: Op, out_shardings: OutShardings) -> list[OpenSpec | None]:
     return [
         None if sharding is None else to_open_spec(sharding.spec, type_.ndim)
@@ -70,9 +92,7 @@ def _with_out_specs(
     op: Op, mesh: Mesh | AbstractMesh, in_specs: tuple[Spec, ...], out_shardings: OutShardings
 ) -> Shardings:
     def complete() -> Shardings:
-        requested = open_specs(op, out_shardings)
-        return Shardings(
-            mesh, in_specs, result_specs(op.signature, mesh.shape, in_specs, requested)
-        )
+        out_specs = result_specs(op.signature, mesh.shape, in_specs, open_specs(op, out_shardings))
+        return Shardings(mesh, in_specs, out_specs)
 
     return op.cache.get(("out_specs", mesh, in_specs, out_shardings), complete, op.signature)
