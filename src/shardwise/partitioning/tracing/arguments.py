@@ -44,11 +44,11 @@ class Arguments(NamedTuple):
     def defaults_for(self, rule_function: Callable[..., object], count: int) -> dict[str, object]:
         """Those that it takes after `count` positional arguments, by name or else by position."""
         ours, defaults, found = self.parameters, self.defaults(), {}
-        known = ours.signature.parameters
+        names = list(ours.signature.parameters)
         for position, theirs in enumerate(parameters_of(rule_function) if defaults else ()):
             name, is_positional = theirs.name, theirs.kind in _POSITIONAL
-            if is_positional and theirs.default is theirs.empty and name not in known:
-                name = ours.name_of(position)
+            if is_positional and theirs.default is theirs.empty and name not in names:
+                name = names[position] if position < len(names) else name
             if name in defaults and not (is_positional and position < count):
                 value = defaults[name]
                 is_operand = name not in ours.static and holds_only_arrays(value)

@@ -32,6 +32,11 @@ def as_operand(value: jax.Array) -> jax.Array:
     return jax.random.key_data(value) if _is_key(jax.typeof(value)) else value
 
 
+def type_of_operand(type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """The type of what `as_operand` makes."""
+    return plain_type(jax.eval_shape(jax.random.key_data, type_)) if _is_key(type_) else type_
+
+
 def on_key_data(tree_kernel: TreeKernel, given: Types) -> TreeKernel:
     """The kernel for what `as_operand` makes of arrays of the types `given`."""
 
@@ -179,10 +184,6 @@ def check_local_shapes(op: Op) -> None:
 
 def _is_key(type_: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> bool:
     return jax.dtypes.issubdtype(type_.dtype, jax.dtypes.prng_key)
-
-
-def type_of_operand(type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return plain_type(jax.eval_shape(jax.random.key_data, type_)) if _is_key(type_) else type_
 
 
 def _completed(array: Array, aval: jax.core.ShapedArray) -> Array:
