@@ -16,6 +16,9 @@ parts:
       - file: book/04-the-three-callbacks
       - file: book/05-when-shardings-disagree
       - file: book/06-the-finished-primitive
+  - caption: Inside the package
+    chapters:
+      - file: book/the-engine-in-one-page
   - caption: Practice
     chapters:
       - file: book/predicting-collectives

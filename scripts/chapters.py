@@ -15,7 +15,7 @@ METADATA = {
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
 }
 
-FOLDED_TAGS = {"solution", "check"}
+FOLDED_TAGS = {"solution", "check", "helper"}
 
 
 def folded(tag: str) -> dict[str, object]:
