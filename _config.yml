@@ -18,13 +18,14 @@ parse:
 sphinx:
   recursive_update: true # or the theme options below would replace the launch buttons
   extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
-  local_extensions: { site_data: scripts }
+  local_extensions: { mathml: scripts, site_data: scripts }
   config:
     myst_heading_anchors: 3
     default_role: literal # docstrings put code in single backticks
     add_module_names: false
     napoleon_use_ivar: true
     autodoc_typehints: none # the docstrings give the types in words
+    html_math_renderer: mathml # scripts/mathml.py
     html_static_path: [book/_static]
     html_css_files: [shardwise.css]
     html_js_files: [download.js, tables.js]

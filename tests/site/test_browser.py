@@ -16,7 +16,7 @@ PAGES = sorted(path.stem for path in (ROOT / "book").iterdir() if path.suffix in
 
 # What is cut off or scrolls sideways. A displayed formula may scroll, since it cannot wrap.
 TOO_WIDE = """() => [...document.querySelectorAll(".bd-article, .bd-article *")]
-    .filter((e) => !e.closest(".math, .toggle-button, .copybtn") && e.clientWidth > 0)
+    .filter((e) => !e.closest("math, .math, .toggle-button, .copybtn") && e.clientWidth > 0)
     .filter((e) => e.scrollWidth > e.clientWidth + 1)
     .map((e) => `${e.tagName}.${e.className}: ${e.innerText.slice(0, 60)}`)"""
 
@@ -111,6 +111,27 @@ def test_the_copy_button_copies_an_examples_code_alone(page):
     copied = page.evaluate("navigator.clipboard.readText()")
     examples = doctest.DocTestParser().get_examples(sw.partitioned.__doc__)
     assert re.sub(r"\n+", "\n", copied).strip() == "".join(e.source for e in examples).strip()
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_formulas_are_mathml_with_no_tex_left_in_them(page, name):
+    """latex2mathml passes on what it does not know, such as the `&` of `aligned`, as text."""
+    visit(page, f"book/{name}")
+    assert not page.locator("script[src*='mathjax'], .math:not(:has(math))").count()
+    formulas = page.locator(".bd-article math").all_text_contents()
+    assert not [formula for formula in formulas if re.search(r"[\\&]", formula)]
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_a_fraction_is_stacked_and_has_the_colour_of_the_text(page, theme):
+    page.emulate_media(color_scheme=theme)
+    visit(page, "book/09-an-sdpa-custom-call")
+    assert page.get_attribute("html", "data-theme") == theme
+    fraction = page.locator("div.math mfrac").first
+    above, below = (part.bounding_box() for part in fraction.locator("> *").all())
+    assert above["y"] + above["height"] <= below["y"]
+    colour = "(element) => getComputedStyle(element).color"
+    assert fraction.evaluate(colour) == page.locator(".bd-article p").last.evaluate(colour)
 
 
 @pytest.mark.parametrize("width", [360, 1280])
