@@ -17,9 +17,17 @@ def to_mathml(tex: str, display: str) -> str:
     return FUNCTION.sub(r'<mo lspace="0.1em" rspace="0.1em">\1</mo>', mathml)
 
 
+def attach_punctuation(_: Sphinx, page: nodes.document, __: str) -> None:
+    """Moves a comma or a full stop into the formula before it, or it could start a line."""
+    for formula in list(page.findall(nodes.math)):
+        after = formula.next_node(descend=False, siblings=True)
+        if isinstance(after, nodes.Text) and after.startswith(tuple(",.:;?")):
+            formula += nodes.Text(rf"\text{{{after[0]}}}")
+            formula.parent[formula.parent.index(formula) + 1] = nodes.Text(after[1:])
+
+
 def write_inline(writer: HTML5Translator, formula: nodes.math) -> None:
-    # The word joiner keeps a comma after the formula from starting a line.
-    writer.body.append(to_mathml(formula.astext(), "inline") + "&NoBreak;")
+    writer.body.append(to_mathml(formula.astext(), "inline"))
     raise nodes.SkipNode
 
 
@@ -29,5 +37,6 @@ def write_block(writer: HTML5Translator, formula: nodes.math_block) -> None:
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
+    app.connect("doctree-resolved", attach_punctuation)
     app.add_html_math_renderer("mathml", (write_inline, None), (write_block, None))
     return {"parallel_read_safe": True, "parallel_write_safe": True}
