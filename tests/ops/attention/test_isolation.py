@@ -11,6 +11,7 @@ import shardwise as sw
 from shardwise.ops.attention.kernels import dispatch
 from tests.helpers import assert_close, make_mesh, put, random
 from tests.ops.attention.cases import compile_quickly, dense
+from tests.ops.attention.kernels import by_keyword
 from tests.ops.attention.kernels.test_kernels import InterpretedSplash
 
 pytestmark = pytest.mark.matrix
@@ -107,11 +108,11 @@ def test_under_vmap_the_slow_kernel_still_runs_only_when_it_is_needed(monkeypatc
             return super().forward(block)
 
     monkeypatch.setattr(dispatch, "IsolatingKernel", Counted)
+    by_keyword.bypass_jit_cache(monkeypatch)
 
     def attend(q, k, v, ids):
-        block = dispatch.Block(q, k, v, None, None, np.int32([[32, 32, -32, 32]]), ids, ids)
-        kernel = dispatch.PortableKernel(scale=0.25, isolates=True)
-        return dispatch.forward.__wrapped__((kernel,), block).out
+        ids = {"query_segments": ids, "key_segments": ids}
+        return by_keyword.forward(q, k, v, **ids, scale=0.25, implementation="xla").out
 
     for value, is_needed in [(1.0, False), (np.nan, True)]:
         arrays = spoiled("value", IDS == 4, value)

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 import shardwise as sw
 from shardwise.ops.attention import paged
 from shardwise.ops.attention.kernels import cpu
+from shardwise.ops.attention.kernels.operands import Options
 from tests.helpers import assert_close, has_sharding, kinds, put, random
 from tests.ops.attention.kernels import reference
 
@@ -46,7 +47,7 @@ def attend(request, monkeypatch):
     monkeypatch.setattr(cpu.CpuKernel, "usable", lambda q: False)
     # Below the partitioned op, which would remember the kernel that it traced before.
     return lambda q, *rest, logits_soft_cap=None: jax.jit(
-        lambda arrays: paged._attend(arrays, q.shape[2] ** -0.5, logits_soft_cap, (), ())
+        lambda arrays: paged._attend(arrays, Options(q.shape[2] ** -0.5, logits_soft_cap), (), ())
     )((q, *rest))
 
 

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from shardwise.ops.attention import kernels
+from shardwise.ops.attention.kernels import dispatch
 from tests.helpers import assert_close, has_sharding, make_mesh, random
 from tests.ops.attention.cases import (
     BATCH,
@@ -154,7 +154,7 @@ def visits(monkeypatch):
         return count
 
     for name in counts:
-        monkeypatch.setattr(kernels, name, counting(name, getattr(kernels, name)))
+        monkeypatch.setattr(dispatch, name, counting(name, getattr(dispatch, name)))
     return counts
 
 

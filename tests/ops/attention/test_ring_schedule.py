@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from shardwise.ops.attention.kernels import Operands, Options
+from shardwise.ops.attention.kernels.operands import Operands, Options
 from shardwise.ops.attention.ring_schedule import make_schedule
 
 

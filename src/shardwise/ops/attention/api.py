@@ -1,6 +1,5 @@
-"""`dot_product_attention`: checks the arguments, and calls the partitioned passes."""
+"""`dot_product_attention`: brings the arguments to one form, and calls the partitioned passes."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,11 +9,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from shardwise.ops.attention import heads, passes, segments
-from shardwise.ops.attention.arguments import check_dtypes, static_soft_cap, with_static_scale
-from shardwise.ops.attention.kernels import Operands, Options
-from shardwise.ops.attention.kernels.arrays import match_varying_axes
-from shardwise.ops.attention.kernels.dispatch import Implementation
+from shardwise.ops.attention import arguments, heads, passes
+from shardwise.ops.attention.kernels.dispatch import KERNELS
+from shardwise.ops.attention.kernels.operands import Implementation, Operands, Options
 from shardwise.shardings.out_sharding import OutSharding, finish, resolve
 
 _OutShardingPair = tuple[OutSharding, OutSharding]
@@ -152,34 +149,37 @@ def dot_product_attention(
         >>> set(sw.explain(sw.dot_product_attention, q, k, v).kinds)
         {'collective-permute'}
     """
-    given = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths, None, None
-    x = Operands._make(None if array is None else jnp.asarray(array) for array in given)
-    _check_queries_and_keys(x)
-    _check_masking(x)
+    given = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths
+    arrays: list[Any] = [None if array is None else jnp.asarray(array) for array in given]
+    x = Operands(*arrays)
+    arguments.check_queries_and_keys(x)
+    arguments.check_masking(x)
+    if implementation not in (names := (None, *KERNELS)):
+        raise ValueError(f"implementation must be one of {names}, but got {implementation!r}.")
     if return_lse and return_residual:
         raise ValueError(
             "return_lse and return_residual both ask for the log-sum-exp. Pass one: return_lse "
             "has a gradient, and return_residual is as in JAX."
         )
-    ids = segments.for_queries_and_keys(segment_ids, x.query, x.key)
+    ids = arguments.segment_ids_of_each(segment_ids, x.query, x.key)
 
-    shapes = (*x.query.shape[:-1], x.value.shape[-1]), x.query.shape[:-1]
-    x = Operands._make([*map(_four_dimensional, x[:5]), x.query_lengths, x.key_lengths, *ids])
-    query, scale = with_static_scale(x.query, scale)
-    # In a shard_map, the transpose of this cast sums the gradient of a replicated operand.
-    x = match_varying_axes(x._replace(query=query))
-    options = Options(
-        scale=scale,
-        causal=bool(is_causal),
-        window=_window(local_window_size),
-        implementation=implementation,
-        soft_cap=static_soft_cap(logits_soft_cap),
-        balance=bool(balance),
-        return_lse=bool(return_lse),
-    )
+    shapes = x.out_shape, x.query.shape[:-1]
+    x = Operands(*jax.tree.map(_four_dimensional, arrays[:5]), *arrays[5:], *ids)
+    query, scale = arguments.with_static_scale(x.query, scale)
+    x = _match_varying_axes(x._replace(query=query))
     out_shardings = _one_for_each_result(out_sharding, return_lse or return_residual)
     batched = _batched_out_shardings(out_shardings, shapes, x)
-    out, lse = passes.attend(x, options, heads.repeats_needed(x.query, x.key, batched[0]), batched)
+    options = Options(
+        scale=scale,
+        soft_cap=arguments.static_soft_cap(logits_soft_cap),
+        causal=bool(is_causal),
+        window=arguments.static_window(local_window_size),
+        implementation=implementation,
+        balance=bool(balance),
+        return_lse=bool(return_lse),
+        repeats=heads.repeats_needed(x.query, x.key, batched[0]),
+    )
+    out, lse = passes.attend(x, options, batched)
 
     out = finish(_without_batch(out, shapes[0]), out_shardings[0], jax.tree.leaves(x))
     if not (return_lse or return_residual):
@@ -190,77 +190,22 @@ def dot_product_attention(
     return out, finish(_without_batch(lse, shapes[1]), out_shardings[1], jax.tree.leaves(x))
 
 
-def _four_dimensional(array: jax.Array | None) -> jax.Array | None:
-    return array if array is None or array.ndim == 4 else array[(None,) * (4 - array.ndim)]
+def _four_dimensional(array: jax.Array) -> jax.Array:
+    return array if array.ndim == 4 else array[(None,) * (4 - array.ndim)]
+
+
+def _match_varying_axes(x: Operands) -> Operands:
+    """In a `shard_map`, the transpose of this cast sums the gradient of a replicated operand."""
+
+    def varying(array: jax.Array) -> frozenset[str]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(x)))
+    return jax.tree.map(lambda a: jax.lax.pcast(a, (*sorted(axes - varying(a)),), to="varying"), x)
 
 
 def _without_batch(result: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return result.squeeze(range(result.ndim - len(shape))) if result.shape != shape else result
-
-
-def _check_queries_and_keys(x: Operands) -> None:
-    shapes = f"Got query {x.query.shape}, key {x.key.shape} and value {x.value.shape}."
-    if not all(2 <= array.ndim <= 4 for array in (x.query, x.key, x.value)):
-        raise ValueError(
-            "query, key and value must be (batch, tokens, heads, features), or the same without "
-            f"the batch. For more batch dimensions, reshape or use jax.vmap. {shapes}"
-        )
-    query, key, value = ((1, 1, *array.shape)[-4:] for array in (x.query, x.key, x.value))
-    if key[:3] != value[:3] or not value[3]:
-        raise ValueError(
-            f"key and value must have one shape, but for their features, above 0. {shapes}"
-        )
-    if query[0] != key[0]:
-        raise ValueError(f"query and key must have one batch size. {shapes}")
-    if query[3] != key[3] or not key[3]:
-        raise ValueError(f"query and key must have one number of features, above 0. {shapes}")
-    if not (query[2] and key[2]) or query[2] % key[2]:
-        raise ValueError(
-            f"The query heads ({query[2]}) must be a positive multiple of the key heads "
-            f"({key[2]}). Heads come after tokens: (batch, tokens, heads, features). {shapes}"
-        )
-    check_dtypes("query, key and value", x.query, x.key, x.value, convert="them")
-
-
-def _check_masking(x: Operands) -> None:
-    batch, queries, query_heads, _ = (1, 1, *x.query.shape)[-4:]
-    scores = batch, query_heads, queries, (1, 1, *x.key.shape)[-3]
-    for name, array in [("bias", x.bias), ("mask", x.mask)]:
-        if array is None:
-            continue
-        sizes = zip(array.shape[::-1], scores[::-1], strict=False)
-        if array.ndim > 4 or any(size not in (1, full) for size, full in sizes):
-            raise ValueError(
-                f"{name} must broadcast to (batch, heads, queries, keys) = {scores}, but its shape "
-                f"is {array.shape}. Put a 1 for each dimension that it does not vary along."
-            )
-    if x.bias is not None and jnp.iscomplexobj(x.bias):
-        raise ValueError(f"bias must be real, but it is {x.bias.dtype}.")
-    if x.mask is not None and x.mask.dtype != bool:
-        raise ValueError(
-            f"mask must be boolean, but it is {x.mask.dtype}. Convert it with astype(bool), or "
-            "pass an additive mask as bias."
-        )
-    lengths = {"query_seq_lengths": x.query_lengths, "key_value_seq_lengths": x.key_lengths}
-    for name, array in lengths.items():
-        if array is not None and (array.shape != (batch,) or array.dtype != jnp.int32):
-            raise ValueError(
-                f"{name} must be int32 of shape ({batch},), a length for each sequence, but it is "
-                f"{array.dtype} of shape {array.shape}."
-            )
-
-
-def _window(size: Any) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    try:
-        left, right = (size, size) if np.ndim(size) == 0 else size
-        return operator.index(left), operator.index(right)
-    except (TypeError, ValueError):
-        raise ValueError(
-            "local_window_size must be an integer or a pair (left, right) of them, known while "
-            f"tracing, but got {size!r}. For a window that is traced, pass a mask."
-        ) from None
 
 
 def _one_for_each_result(

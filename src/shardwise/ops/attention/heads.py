@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from shardwise.ops.attention.kernels.operands import Operands
 from shardwise.shardings.known import known_sharding, mesh_of, undecided_axes
 from shardwise.shardings.specs import block_count, to_spec
 
@@ -32,26 +33,26 @@ def repeats_needed(query: jax.Array, key: jax.Array, out_sharding: NamedSharding
     return math.lcm(most, key.shape[2]) // key.shape[2]
 
 
-def repeat(keys: jax.Array, repeats: int) -> jax.Array:
-    if repeats == 1:
-        return keys
-    batch, tokens, heads, features = keys.shape
-    copies = jnp.broadcast_to(keys[:, :, :, None], (batch, tokens, heads, repeats, features))
-    return copies.reshape(batch, tokens, heads * repeats, features)
+def repeat(x: Operands, repeats: int) -> Operands:
+    def repeated(keys: jax.Array) -> jax.Array:
+        shape = *keys.shape[:3], repeats, keys.shape[3]
+        return jax.lax.collapse(jnp.broadcast_to(keys[:, :, :, None], shape), 2, 4)
+
+    return x if repeats == 1 else x._replace(key=repeated(x.key), value=repeated(x.value))
 
 
-def drop_repeats(block: jax.Array, repeats: int) -> jax.Array:
+def drop_repeats(block: Operands, repeats: int) -> Operands:
     """One head from each run of copies in a device's block."""
-    return jax.lax.slice_in_dim(block, 0, None, math.gcd(repeats, block.shape[2]), axis=2)
+    stride = math.gcd(repeats, block.key.shape[2])
+    key, value = (jax.lax.slice_in_dim(x, 0, None, stride, 2) for x in (block.key, block.value))
+    return block._replace(key=key, value=value)
 
 
 def pad_repeats(gradient: jax.Array, heads: int) -> jax.Array:
     """The transpose of `drop_repeats`: the copies that it dropped get no gradient."""
     gap = heads // gradient.shape[2] - 1
-    whole = (0, 0, 0)
-    return jax.lax.pad(
-        gradient, jnp.zeros((), gradient.dtype), [whole, whole, (0, gap, gap), whole]
-    )
+    padding = [(0, gap, gap) if dim == 2 else (0, 0, 0) for dim in range(4)]
+    return jax.lax.pad(gradient, jnp.zeros((), gradient.dtype), padding)
 
 
 def add_repeats(gradient: jax.Array, keys: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from shardwise._reasons import because
 from shardwise.ops.attention.arguments import check_dtypes, static_soft_cap, with_static_scale
 from shardwise.ops.attention.kernels import decode
-from shardwise.ops.attention.softmax import PartialSoftmax
+from shardwise.ops.attention.kernels.operands import Options
 from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import builtin
 from shardwise.partitioning.rule.rule import Rule
@@ -89,9 +89,9 @@ def paged_attention(
     rest = k_pages, v_pages, _as_indices(lengths), _as_indices(page_indices)
     _check(q, *rest)
     q, scale = with_static_scale(q, scale)
+    options = Options(scale, static_soft_cap(logits_soft_cap))
     grouped = _splits_between_groups(q, len(k_pages))
-    soft_cap = static_soft_cap(logits_soft_cap)
-    return paged_decode((q, *rest), scale, soft_cap, grouped, out_sharding=out_sharding)
+    return paged_decode((q, *rest), options, grouped, out_sharding=out_sharding)
 
 
 def _as_cache(pages: ArrayLike) -> Array:
@@ -153,9 +153,7 @@ _UNGROUPED = Rule(
 )
 
 
-def _choose_rule(
-    arrays: Sequence[jax.ShapeDtypeStruct], scale: float, soft_cap: float | None, grouped: bool
-) -> Rule:
+def _rule(arrays: Sequence[jax.ShapeDtypeStruct], options: Options, grouped: bool) -> Rule:
     return _GROUPED if grouped else _UNGROUPED
 
 
@@ -186,15 +184,10 @@ def _int32(x: Array | np.ndarray) -> Array:
     return jnp.asarray(x.clip(max(int32.min, own.min), min(int32.max, own.max)).astype(jnp.int32))
 
 
-@builtin(_choose_rule, static_argnames=("scale", "soft_cap", "grouped"))
+@builtin(_rule, static_argnames=("options", "grouped"))
 @standard_promotion()
 def paged_decode(
-    arrays: Sequence[Array],
-    scale: float,
-    soft_cap: float | None,
-    grouped: bool,
-    *,
-    mesh_axes: Mapping[str, Axes],
+    arrays: Sequence[Array], options: Options, grouped: bool, mesh_axes: Mapping[str, Axes]
 ) -> Array:
     """Reshards the queries to match the cache, attends, and reshards the result back."""
     q, k_pages, v_pages, *indices = arrays
@@ -208,13 +201,11 @@ def paged_decode(
 
     q = _resplit(q, spec, local)
     lengths, table = (_resplit(_int32(x), spec[:1], local[:1]) for x in indices)
-    out = _attend((q, k_pages, v_pages, lengths, table), scale, soft_cap, group_axes, page_axes)
+    out = _attend((q, k_pages, v_pages, lengths, table), options, group_axes, page_axes)
     return _resplit(out, local, spec)
 
 
-def _attend(
-    arrays: Sequence[Array], scale: float, soft_cap: float | None, group_axes: Axes, page_axes: Axes
-) -> Array:
+def _attend(arrays: Sequence[Array], options: Options, group_axes: Axes, page_axes: Axes) -> Array:
     """Attends to this device's pages. `group_axes` split the query heads but not the key heads."""
     q, k_pages, v_pages, lengths, table = arrays
     heads, (key_heads, pages, page_size, _) = q.shape[1], k_pages.shape
@@ -222,11 +213,9 @@ def _attend(
     run_starts = lax.axis_index(group_axes) * heads + jnp.arange(0, heads, math.gcd(heads, group))
     own_table = table - lax.axis_index(page_axes) * pages
     block = decode.PagedBlock(q, k_pages, v_pages, lengths, own_table, _int32(run_starts // group))
-    result = decode.attend(block, scale, soft_cap)
-    if page_axes:
-        reason = "the cache is split by pages, so each device has seen only some of the tokens"
-        with because(reason):
-            result = PartialSoftmax.of(result).merge_over(page_axes, packed=True).normalized()
+    result = decode.attend(block, options)
+    with because("the cache is split by pages, so each device has seen only some of the tokens"):
+        result = result.merge_over(page_axes, packed=True)
 
     needed = jnp.arange(table.shape[1]) * page_size < lengths[:, None]
     missing = needed & ((table < 0) | (table >= pages * lax.axis_size(page_axes)))

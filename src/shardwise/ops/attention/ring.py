@@ -6,22 +6,19 @@ On each device, the bias and the mask have a column for every key of the whole s
 segment ids travel with the keys.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from shardwise._reasons import because
-from shardwise.ops.attention import kernels
-from shardwise.ops.attention.kernels import Offsets, Operands, Options
-from shardwise.ops.attention.kernels.arrays import Arrays, sum_dtype
-from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Gradients
-from shardwise.ops.attention.ring_schedule import RingSchedule, make_schedule
-from shardwise.ops.attention.softmax import PartialSoftmax
-from shardwise.shardings.specs import Axes
+from shardwise.ops.attention.kernels import dispatch
+from shardwise.ops.attention.kernels.base import Arrays, BackwardInputs, Gradients
+from shardwise.ops.attention.kernels.operands import Operands, Options
+from shardwise.ops.attention.kernels.softmax import Attended
+from shardwise.ops.attention.ring_schedule import RingSchedule
 
 _PyTree = Any  # JAX has no type for a pytree of arrays
 _Sums = tuple[_PyTree, Arrays]  # those that stay with the queries, and that move with the keys
@@ -49,40 +46,33 @@ class Residuals(NamedTuple):
         return cls(softmax.out.astype(dtype), lse, jnp.exp(lse - peak) / softmax.total)
 
 
-def forward(x: Operands, options: Options, query_axes: Axes, key_axes: Axes) -> Residuals:
+def forward(x: Operands, options: Options, schedule: RingSchedule) -> Residuals:
     """This device's blocks of the results. The output has the values' dtype."""
-    schedule = make_schedule(x, options, query_axes, key_axes)
-    if not key_axes:
-        return Residuals.of(kernels.forward(x, _offsets(x, schedule), options), x.value.dtype)
+    if not schedule.key_axes:
+        return Residuals.of(dispatch.forward(_only_block(x, schedule), options), x.value.dtype)
 
-    def attend(block: Operands, offsets: Offsets, _: None, sums: _Sums) -> _Sums:
-        return sums[0].merge(PartialSoftmax.of(kernels.forward(block, offsets, options))), ()
+    def attend(block: Operands, _: None, sums: _Sums) -> _Sums:
+        return sums[0].merge(dispatch.forward(block, options)), ()
 
-    zeros = _zeros((*x.query.shape[:3], x.value.shape[3]), sum_dtype(x.query), schedule)
-    empty = PartialSoftmax(zeros, zeros[..., 0] - jnp.inf, zeros[..., 0])
+    empty = Attended.fully_masked(_zeros(x.query, x.query.dtype, schedule), x.value)
     softmax, _ = _circulate(attend, x, options, schedule, None, (empty, ()))
     with because("each device attended to some of the keys, so the results are merged"):
         softmax = softmax.merge_over(schedule.key_only_axes)
-    out, *rows = Residuals.of(softmax.normalized(), x.value.dtype)
-    together = schedule.from_chunks(jnp.stack(rows, -1), query_axes)  # one permute, not two
-    return Residuals(schedule.from_chunks(out, query_axes), *jnp.unstack(together, axis=-1))
+    out, *rows = Residuals.of(softmax, x.value.dtype)
+    stacked = jnp.stack(rows, -1)  # for one permute, not two
+    out, stacked = schedule.from_chunks((out, stacked), schedule.query_axes)
+    return Residuals(out, *jnp.unstack(stacked, axis=-1))
 
 
 def backward(
     x: Operands,
+    options: Options,
+    schedule: RingSchedule,
     residuals: Residuals,
     dout: jax.Array,
     dlse: jax.Array | None,
-    options: Options,
-    query_axes: Axes,
-    key_axes: Axes,
-    dbias_shape: tuple[int, ...] | None,
 ) -> Gradients:
-    """This device's blocks of the gradients, in `sum_dtype` and summed over both sequences.
-
-    `dbias_shape` is that of the whole bias, or None if its gradient is not wanted.
-    """
-    schedule = make_schedule(x, options, query_axes, key_axes)
+    """This device's blocks of the gradients, in `sum_dtype` and summed over both sequences."""
     out, lse, correction = residuals
     # The gradients are linear in the weights and in `dout`, so `correction` can scale either.
     corrected = dout * correction[..., None]
@@ -90,30 +80,29 @@ def backward(
     if dlse is not None:
         delta -= dlse * correction
     inputs = BackwardInputs(lse, delta, corrected.astype(dout.dtype))
-    with_dbias = dbias_shape is not None
 
-    def accumulate(block: Operands, offsets: Offsets, chunk: _PyTree, sums: _Sums) -> _Sums:
+    def accumulate(block: Operands, inputs: BackwardInputs, sums: _Sums) -> _Sums:
         (dquery, dbias), (dkey, dvalue) = sums
-        dq, dk, dv, columns = kernels.backward(block, offsets, options, chunk, with_dbias)
+        dq, dk, dv, columns = dispatch.backward(block, options, inputs)
         if columns is not None:
-            columns += jax.lax.dynamic_slice_in_dim(dbias, offsets[1], columns.shape[3], axis=3)
-            dbias = jax.lax.dynamic_update_slice_in_dim(dbias, columns, offsets[1], axis=3)
+            start = cast(jax.Array, block.key_offset)
+            columns += jax.lax.dynamic_slice_in_dim(dbias, start, columns.shape[3], axis=3)
+            dbias = jax.lax.dynamic_update_slice_in_dim(dbias, columns, start, axis=3)
         return (dquery + dq, dbias), (dkey + dk, dvalue + dv)
 
-    if not key_axes:
-        offsets, inputs = _offsets(x, schedule), inputs._replace(uncorrected=(out, dout))
-        dquery, dkey, dvalue, dbias = kernels.backward(x, offsets, options, inputs, with_dbias)
+    if not schedule.key_axes:
+        inputs = inputs._replace(uncorrected=(out, dout))
+        dquery, dkey, dvalue, dbias = dispatch.backward(_only_block(x, schedule), options, inputs)
     else:
-        zeros = functools.partial(_zeros, dtype=lse.dtype, schedule=schedule)
-        chunks = schedule.to_chunks(inputs, query_axes)
-        dbias = None if x.bias is None or dbias_shape is None else zeros(x.bias.shape)
-        sums = (zeros(x.query.shape), dbias), (zeros(x.key.shape), zeros(x.value.shape))
-        (dquery, dbias), key_sums = _circulate(accumulate, x, options, schedule, chunks, sums)
-        dquery = schedule.from_chunks(dquery, query_axes)
-        dkey, dvalue = (schedule.from_chunks(a, key_axes) for a in key_sums)
-        dbias = None if dbias is None else dbias[0]
+        primals = (x.query, x.bias if options.dbias_shape else None), (x.key, x.value)
+        zeros = jax.tree.map(lambda primal: _zeros(primal, lse.dtype, schedule), primals)
+        chunks = schedule.to_chunks(inputs, schedule.query_axes)
+        query_sums, key_sums = _circulate(accumulate, x, options, schedule, chunks, zeros)
+        dquery, dbias = schedule.from_chunks(query_sums, schedule.query_axes)
+        dkey, dvalue = schedule.from_chunks(key_sums, schedule.key_axes)
 
-    same_bias_axes = query_axes if dbias_shape is not None and dbias_shape[2] == 1 else ()
+    is_one_row = options.dbias_shape is not None and options.dbias_shape[2] == 1
+    same_bias_axes = schedule.query_axes if is_one_row else ()
     with because("each device has a part of this gradient, from its part of the sequence"):
         dquery = jax.lax.psum(dquery, schedule.key_only_axes)
         dkey, dvalue = jax.lax.psum((dkey, dvalue), schedule.query_only_axes)
@@ -121,13 +110,14 @@ def backward(
     return dquery, dkey, dvalue, dbias
 
 
-def _offsets(x: Operands, schedule: RingSchedule) -> Offsets:
-    """The offsets of a block that has all the keys. They are static if it has all the queries."""
-    return schedule.query_offsets(x.query.shape[1])[0] if schedule.query_axes else 0, 0
+def _only_block(x: Operands, schedule: RingSchedule) -> Operands:
+    """The block of a device that has all the keys."""
+    offset = schedule.query_offsets(x.query.shape[1])[0] if schedule.query_axes else None
+    return x._replace(query_offset=offset)
 
 
 def _circulate(
-    visit: Callable[[Operands, Offsets, _PyTree, _Sums], _Sums],
+    visit: Callable[[Operands, _PyTree, _Sums], _Sums],
     x: Operands,
     options: Options,
     schedule: RingSchedule,
@@ -153,12 +143,11 @@ def _circulate(
             def for_keys(query_sums: _PyTree, key_chunk: _PyTree) -> _Sums:
                 (key, value, key_ids), key_offset, key_sums = key_chunk
                 bias, mask = (_columns(a, key_offset, width) for a in (x.bias, x.mask))
-                lengths = x.query_lengths, x.key_lengths
-                block = Operands(query, key, value, bias, mask, *lengths, query_ids, key_ids)
-                offsets = query_offset, key_offset
+                where = x.query_lengths, x.key_lengths, query_ids, key_ids, query_offset, key_offset
+                block = Operands(query, key, value, bias, mask, *where)
                 return jax.lax.cond(
-                    _is_visible(block, offsets, options),
-                    lambda sums: visit(block, offsets, inputs, sums),
+                    _is_visible(block, options),
+                    lambda sums: visit(block, inputs, sums),
                     lambda sums: sums,
                     (query_sums, key_sums),
                 )
@@ -182,9 +171,9 @@ def _circulate(
     return query_sums, schedule.rotate(key_sums, -last, _GRADIENTS_TRAVEL)
 
 
-def _is_visible(x: Operands, offsets: Offsets, options: Options) -> jax.Array:
+def _is_visible(x: Operands, options: Options) -> jax.Array:
     """False only if no query of a block sees any of its keys. The kernel looks more closely."""
-    queries, keys, lowest, highest = kernels.make_band(x, offsets, options).T
+    queries, keys, lowest, highest = x.band(options).T
     overlaps = jnp.maximum(lowest, 1 - queries) <= jnp.minimum(highest, keys - 1)
     if x.query_segments is not None and x.key_segments is not None:
         overlaps &= x.query_segments.min(1) <= x.key_segments.max(1)
@@ -200,8 +189,8 @@ def _columns(array: jax.Array | None, start: ArrayLike, width: int) -> jax.Array
     return jax.lax.dynamic_slice_in_dim(array, start, width, axis=3)
 
 
-def _zeros(shape: tuple[int, ...], dtype: DTypeLike, schedule: RingSchedule) -> jax.Array:
-    """Zeros in the shape that `schedule.to_chunks` gives a block of `shape`."""
-    batch, tokens, *rest = shape
+def _zeros(block: jax.Array, dtype: DTypeLike, schedule: RingSchedule) -> jax.Array:
+    """Zeros in the shape that `schedule.to_chunks` gives `block`."""
+    batch, tokens, *rest = block.shape
     chunks = 2 if schedule.zigzag else 1
     return jnp.zeros((chunks, batch, tokens // chunks, *rest), dtype)

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise._reasons import because
-from shardwise.ops.attention.kernels import Operands, Options
-from shardwise.ops.attention.kernels.arrays import Tree
+from shardwise.ops.attention.kernels.base import Tree
+from shardwise.ops.attention.kernels.operands import Operands, Options
 from shardwise.shardings.specs import Axes
 
 
@@ -66,25 +66,22 @@ class RingSchedule(NamedTuple):
     def to_chunks(self, blocks: Tree, axes: Axes) -> Tree:
         """This device's chunks, from its blocks of sequences that `axes` split in natural order."""
 
-        def chunks(block: jax.Array) -> jax.Array:
-            if not self.zigzag:
-                return block[None]
+        def zigzag(block: jax.Array) -> jax.Array:
             halves = zip(jnp.split(block, 2, axis=1), _zigzag_moves(axes), strict=True)
-            with because("to zigzag order, which balances causal attention"):
-                return jnp.stack([_permute(half, axes, moves) for half, moves in halves])
+            return jnp.stack([_permute(half, axes, moves) for half, moves in halves])
 
-        return jax.tree.map(chunks, blocks)
+        with because("to zigzag order, which balances causal attention"):
+            return jax.tree.map(zigzag if self.zigzag else lambda block: block[None], blocks)
 
-    def from_chunks(self, chunks: jax.Array, axes: Axes) -> jax.Array:
-        """The inverse of `to_chunks`, for one array."""
-        if not self.zigzag:
-            return chunks[0]
+    def from_chunks(self, chunks: Tree, axes: Axes) -> Tree:
+        """The inverse of `to_chunks`."""
+
+        def natural(chunks: jax.Array) -> jax.Array:
+            back = [[(b, a) for a, b in moves] for moves in _zigzag_moves(axes)]
+            return jnp.concatenate([_permute(chunks[i], axes, back[i]) for i in (0, 1)], axis=1)
+
         with because("from zigzag order back to the caller's"):
-            halves = [
-                _permute(chunks[half], axes, [(target, source) for source, target in moves])
-                for half, moves in enumerate(_zigzag_moves(axes))
-            ]
-        return jnp.concatenate(halves, axis=1)
+            return jax.tree.map(natural if self.zigzag else lambda chunks: chunks[0], chunks)
 
     def _chunk_numbers(self, index: jax.Array, axes: Axes) -> jax.Array:
         """The numbers of the chunks that belong to device `index` along `axes`."""

@@ -10,6 +10,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.ops.attention.kernels import build, cpu
+from shardwise.ops.attention.kernels.operands import Options
 from tests.helpers import assert_close, random
 from tests.ops.attention.kernels import by_keyword, reference
 from tests.ops.attention.kernels.test_kernels import Kernel, with_lse
@@ -38,7 +39,7 @@ def test_the_platform_being_compiled_for_chooses_the_kernel():
 
 def test_an_implementation_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="implementation must be one of"):
-        by_keyword.forward(Q, K, K, scale=1.0, implementation="fast")
+        sw.dot_product_attention(Q, K, K, implementation="fast")
     with jax.enable_x64(), pytest.raises(ValueError, match="not float64"):
         by_keyword.forward(
             *(x.astype(np.float64) for x in (Q, K, K)), scale=1.0, implementation="cpu"
@@ -87,7 +88,7 @@ def test_the_sizes_for_avx512_avx2_and_neon_on_any_processor(width, monkeypatch,
 
 def call(target, operands, shapes):
     cpu.CpuKernel.require(Q)
-    return jax.block_until_ready(cpu.call(target, list(operands.values()), shapes, 1.0, None))
+    return jax.block_until_ready(cpu.call(target, list(operands.values()), shapes, Options(1.0)))
 
 
 FORWARD = {"query": Q, "key": K, "value": K, "bias": ABSENT, "mask": ABSENT}

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise.ops.attention.kernels import build
-from shardwise.ops.attention.kernels.arrays import match_varying_axes
-from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.ops.attention.kernels.base import BackwardInputs, Gradients, Kernel
+from shardwise.ops.attention.kernels.operands import Operands, Options
+from shardwise.ops.attention.kernels.softmax import Attended
 from shardwise.partitioning.tracing.context import exporting
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -51,24 +52,14 @@ def _warn_once(failure: str) -> None:
 
 
 def call(
-    target: str,
-    operands: Sequence[jax.Array],
-    shapes: Sequence[tuple[int, ...]],
-    scale: float,
-    soft_cap: float | None,
-) -> list[jax.Array]:
+    target: str, operands: Sequence[jax.Array], shapes: Sequence[tuple[int, ...]], options: Options
+) -> Sequence[jax.Array]:
     """Calls a handler that gives float32 results of these shapes."""
     types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     # "sequential", since the other methods would copy whichever operands are not batched.
     handler = jax.ffi.ffi_call(f"shardwise_{target}", types, vmap_method="sequential")
-    results = handler(*operands, scale=np.float32(scale), soft_cap=np.float32(soft_cap or 0))
-    return match_varying_axes((list(results), operands))[0]
-
-
-def _operands(block: Block) -> list[jax.Array]:
-    if block.bias is not None and block.bias.dtype not in DTYPES:
-        block = block._replace(bias=block.bias.astype(jnp.float32))
-    return match_varying_axes([jnp.zeros(_ABSENT, jnp.float32) if x is None else x for x in block])
+    scale, soft_cap = np.float32(options.scale), np.float32(options.soft_cap or 0)
+    return handler(*operands, scale=scale, soft_cap=soft_cap)
 
 
 class CpuKernel(Kernel):
@@ -96,15 +87,19 @@ class CpuKernel(Kernel):
         if failure := _failure():
             raise RuntimeError(f'implementation="cpu" cannot be built: {failure}. {_CURE}')
 
-    def forward(self, block: Block) -> Attended:
+    def forward(self, block: Operands) -> Attended:
         shapes = [block.out_shape, block.query.shape[:3], block.query.shape[:3]]
-        return Attended(
-            *call("attention_forward", _operands(block), shapes, self.scale, self.soft_cap)
-        )
+        return Attended(*call("attention_forward", self._buffers(block), shapes, self.options))
 
-    def backward(self, block: Block, inputs: BackwardInputs) -> Gradients:
-        shapes = [block.query.shape, block.key.shape, block.value.shape]
-        shapes.append(block.bias.shape if self.with_dbias and block.bias is not None else _ABSENT)
-        operands = [*_operands(block), inputs.lse, inputs.delta, inputs.dout]
-        dq, dk, dv, dbias = call("attention_backward", operands, shapes, self.scale, self.soft_cap)
-        return dq, dk, dv, dbias if self.with_dbias else None
+    def backward(self, block: Operands, inputs: BackwardInputs) -> Gradients:
+        bias = block.bias if self.options.dbias_shape else None
+        shapes = [_ABSENT if x is None else x.shape for x in (*block[:3], bias)]
+        operands = [*self._buffers(block), inputs.lse, inputs.delta, inputs.dout]
+        dq, dk, dv, dbias = call("attention_backward", operands, shapes, self.options)
+        return dq, dk, dv, None if bias is None else dbias
+
+    def _buffers(self, block: Operands) -> list[jax.Array]:
+        if block.bias is not None and block.bias.dtype not in DTYPES:
+            block = block._replace(bias=block.bias.astype(jnp.float32))
+        arrays = *block[:5], block.band(self.options), block.query_segments, block.key_segments
+        return [jnp.zeros(_ABSENT, jnp.float32) if x is None else x for x in arrays]

@@ -3,13 +3,13 @@
 It has not been run on a GPU. Its tests lower it for CUDA, and run it with a stand-in for cuDNN;
 the suite that all the kernels share runs the real thing wherever there is a GPU.
 
-So cuDNN is given only the plain cases: a block that `_is_plain`, and is wholly visible or is square
-and causal. The portable kernel takes every other block, also when the caller has named cuDNN, since
-a block's lengths depend on the mesh.
+So cuDNN is given only the plain cases: a block that it `_takes`, and that is wholly visible or is
+square and causal. The portable kernel takes every other block, also when the caller has named
+cuDNN, since a block's lengths depend on the mesh.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,10 @@ from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from shardwise import _compat
-from shardwise.ops.attention.kernels.arrays import Arrays, Tree, match_varying_axes
-from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.ops.attention.kernels.base import Arrays, BackwardInputs, Gradients, Kernel, Tree
+from shardwise.ops.attention.kernels.operands import Operands
 from shardwise.ops.attention.kernels.portable import PortableKernel
+from shardwise.ops.attention.kernels.softmax import Attended
 from shardwise.partitioning.tracing.context import exporting
 
 
@@ -29,7 +30,7 @@ def _capabilities() -> list[float]:
     return [float(device.compute_capability) for device in devices]
 
 
-def _may_give_nan(block: Block) -> bool:
+def _may_give_nan(block: Operands) -> bool:
     """Whether cuDNN's backward pass may leave the padding of its last tile of keys unmasked.
 
     The queries' gradient is then NaN where the log-sum-exp is below -88.7. cuDNN 9.26 is said to
@@ -48,51 +49,11 @@ def _obstacle(query: jax.Array) -> str | None:
     return None
 
 
-def _is_plain(kernel: Kernel, block: Block) -> bool:
-    extras = block.bias, block.mask, block.query_segments, kernel.soft_cap
-    return (
-        all(extra is None for extra in extras)
-        and block.query.shape[1] % 2 == block.key.shape[1] % 2 == 0
-        and block.value.shape == block.key.shape
-        and kernel.scale > 0
-    )
-
-
-def _branch_index(band: Sequence[Any], t: int, s: int) -> Any:
+def _branch_index(band: Sequence[jax.Array | int], t: int, s: int) -> jax.Array | int:
     """0 for the portable kernel, 1 for cuDNN with no mask, and 2 for cuDNN's causal mask."""
     queries, keys, lowest, highest = band  # integers, or arrays with an entry for each sequence
     open_below = (queries == t) & (keys == s) & (lowest <= 1 - t)
     return open_below * ((highest >= s - 1) + 2 * ((highest == 0) & (t == s)))
-
-
-def _choose(
-    kernel: Kernel,
-    fused: Callable[..., Tree],
-    plain: Callable[..., Tree],
-    block: Block,
-    *more: BackwardInputs,
-) -> Tree:
-    """`fused(causal, block, *more)` if cuDNN takes the block, or else `plain(block, *more)`."""
-    t, s = block.query.shape[1], block.key.shape[1]
-    if not _is_plain(kernel, block):
-        return plain(block, *more)
-
-    def branch(causal: bool) -> Callable[..., Tree]:
-        return lambda *operands: match_varying_axes((fused(causal, *operands), operands))[0]
-
-    branches = [plain, branch(False), branch(t == s)]
-
-    # XLA would keep a switch on a constant, and copy its results in and out of float32.
-    if kernel.static_band is not None:
-        return branches[_branch_index(kernel.static_band, t, s)](block, *more)
-
-    @sequential_vmap  # a batched switch would run every branch
-    def run(block: Block, *more: BackwardInputs) -> Tree:
-        indices = _branch_index(list(block.band.T), t, s)
-        index = jnp.where(jnp.all(indices == indices[0]), indices[0], 0)
-        return lax.switch(index, branches, block, *more)
-
-    return run(block, *more)
 
 
 def _call(*arrays: jax.Array, scale: float, causal: bool) -> Arrays:
@@ -103,7 +64,7 @@ def _call(*arrays: jax.Array, scale: float, causal: bool) -> Arrays:
         return tuple(_compat.cudnn_attention(*arrays, scale=scale, causal=causal))
 
     @call.def_vmap
-    def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[Arrays, Any]:
+    def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[Arrays, object]:
         pairs = zip(arrays, batched, strict=True)
         stacks = [x if is_batched else lax.broadcast(x, [size]) for x, is_batched in pairs]
         results = call(*(lax.collapse(x, 0, 2) for x in stacks))
@@ -141,24 +102,53 @@ class CudnnKernel(Kernel):
                 f'implementation="cudnn" {obstacle}. Leave implementation out to get one that fits.'
             )
 
-    def forward(self, block: Block) -> Attended:
-        def fused(causal: bool, block: Block) -> Attended:
-            out, lse = _call(*block[:3], scale=self.scale, causal=causal)
+    def forward(self, block: Operands) -> Attended:
+        def fused(causal: bool, block: Operands) -> Attended:
+            out, lse = _call(*block[:3], scale=self.options.scale, causal=causal)
             return Attended(out.astype(jnp.float32), lse.mT, jnp.ones_like(lse.mT))
 
-        return _choose(self, fused, PortableKernel(**vars(self)).forward, block)
+        plain = PortableKernel(self.options).forward
+        return self._switch(plain, fused, block) if self._takes(block) else plain(block)
 
-    def backward(self, block: Block, inputs: BackwardInputs) -> Gradients:
-        def fused(causal: bool, block: Block, inputs: BackwardInputs) -> Gradients:
+    def backward(self, block: Operands, inputs: BackwardInputs) -> Gradients:
+        def fused(causal: bool, block: Operands, inputs: BackwardInputs) -> Gradients:
             out, dout = inputs.uncorrected or (_output_for(inputs.delta, inputs.dout), inputs.dout)
             dtype = block.query.dtype
             arrays = (*block[:3], inputs.lse.mT, out.astype(dtype), dout.astype(dtype))
-            gradients = _call(*arrays, scale=self.scale, causal=causal)
+            gradients = _call(*arrays, scale=self.options.scale, causal=causal)
             dq, dk, dv = (x.astype(jnp.float32) for x in gradients)
             return dq, dk, dv, None
 
-        plain = PortableKernel(**vars(self)).backward
+        plain = PortableKernel(self.options).backward
         # No output gives `delta` its term `dlse` in a row where `dout` is zero.
-        if self.with_dlse or _may_give_nan(block):
+        if self.options.return_lse or _may_give_nan(block) or not self._takes(block):
             return plain(block, inputs)
-        return _choose(self, fused, plain, block, inputs)
+        return self._switch(plain, fused, block, inputs)
+
+    def _takes(self, block: Operands) -> bool:
+        extras = block.bias, block.mask, block.query_segments, self.options.soft_cap
+        return (
+            all(extra is None for extra in extras)
+            and block.query.shape[1] % 2 == block.key.shape[1] % 2 == 0
+            and block.value.shape == block.key.shape
+            and self.options.scale > 0
+        )
+
+    def _switch(
+        self, plain: Callable[..., Tree], fused: Callable[..., Tree], block: Operands, *more: object
+    ) -> Tree:
+        """`fused(causal, block, *more)` if cuDNN has the block's mask, or else `plain`."""
+        t, s = block.query.shape[1], block.key.shape[1]
+        branches: list[Callable[..., Tree]]
+        branches = [plain, functools.partial(fused, False), functools.partial(fused, t == s)]
+        # XLA would keep a switch on a constant, and copy its results in and out of float32.
+        if band := block.static_band(self.options):
+            return branches[_branch_index(band, t, s)](block, *more)
+
+        @sequential_vmap  # a batched switch would run every branch
+        def run(block: Operands, *more: object) -> Tree:
+            indices = jnp.asarray(_branch_index(list(block.band(self.options).T), t, s))
+            index = jnp.where(jnp.all(indices == indices[0]), indices[0], 0)
+            return lax.switch(index, branches, block, *more)
+
+        return run(block, *more)

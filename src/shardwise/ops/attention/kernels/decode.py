@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardwise.ops.attention.kernels import cpu
-from shardwise.ops.attention.kernels.arrays import Arrays, capped, or_zero, sum_dtype
-from shardwise.ops.attention.kernels.base import Attended
+from shardwise.ops.attention.kernels.base import Arrays
 from shardwise.ops.attention.kernels.dispatch import by_platform
+from shardwise.ops.attention.kernels.operands import Options
 from shardwise.ops.attention.kernels.portable import KEY_TILE
+from shardwise.ops.attention.kernels.softmax import Attended, capped, or_zero, sum_dtype
 from shardwise.ops.promotion import standard_promotion
 
 
@@ -26,22 +27,22 @@ class PagedBlock(NamedTuple):
     head_indices: jax.Array  # (runs,): the key head for each equal run of consecutive query heads
 
 
-def attend(block: PagedBlock, scale: float, soft_cap: float | None) -> Attended:
+def attend(block: PagedBlock, options: Options) -> Attended:
     if not all(x.size for x in block):
         return Attended.fully_masked(block.q, block.v_pages)
 
     def on_cpu(block: PagedBlock) -> Attended:
         shapes = [block.q.shape, block.q.shape[:2], block.q.shape[:2]]
-        return Attended(*cpu.call("paged_attention", block, shapes, scale, soft_cap))
+        return Attended(*cpu.call("paged_attention", block, shapes, options))
 
-    plain = functools.partial(portable, scale=scale, soft_cap=soft_cap)
+    plain = functools.partial(portable, options=options)
     special = {"cpu": on_cpu} if cpu.CpuKernel.usable(block.q) else {}
     return by_platform((block,), plain, plain, special)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "soft_cap"))
+@functools.partial(jax.jit, static_argnames="options")
 @standard_promotion()
-def portable(block: PagedBlock, scale: float, soft_cap: float | None = None) -> Attended:
+def portable(block: PagedBlock, options: Options) -> Attended:
     """The kernel in plain JAX: an online softmax over a few pages of every sequence at a time."""
     batch, heads, dim = block.q.shape
     _, pages, page_size, _ = block.k_pages.shape
@@ -64,7 +65,8 @@ def portable(block: PagedBlock, scale: float, soft_cap: float | None = None) -> 
 
         out, peak, total = state
         scores = jnp.einsum("bkgd,bksd->bkgs", q, read(block.k_pages), preferred_element_type=dtype)
-        scores = jnp.where(seen[:, :, None], capped(scale * scores, soft_cap), -jnp.inf)
+        scores = capped(options.scale * scores, options.soft_cap)
+        scores = jnp.where(seen[:, :, None], scores, -jnp.inf)
         new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(3, keepdims=True)))
         weights, decay = jnp.exp(scores - or_zero(new_peak)), jnp.exp(peak - or_zero(new_peak))
         values = read(block.v_pages)
@@ -77,7 +79,6 @@ def portable(block: PagedBlock, scale: float, soft_cap: float | None = None) -> 
 
     zeros = jnp.zeros_like(q, dtype)
     state = (zeros, zeros[..., :1] - jnp.inf, zeros[..., :1])
-    out, peak, total = lax.fori_loop(0, table.shape[1] // tile, visit, state)
-    total = jnp.where(total == 0, 1, total)
-    peak, rows = peak.reshape(batch, heads), total.reshape(batch, heads)
-    return Attended((out / total).reshape(batch, heads, dim), peak, rows)
+    sums = lax.fori_loop(0, table.shape[1] // tile, visit, state)
+    out, peak, total = (x.reshape(batch, heads, -1) for x in sums)
+    return Attended.of_sums(out, peak[..., 0], total[..., 0])

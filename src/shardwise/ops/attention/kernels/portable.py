@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardwise.ops.attention.kernels.arrays import Arrays, Tree, capped, or_zero, sum_dtype
-from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.ops.attention.kernels.base import Arrays, BackwardInputs, Gradients, Kernel, Tree
+from shardwise.ops.attention.kernels.operands import Operands, Options
+from shardwise.ops.attention.kernels.softmax import Attended, capped, or_zero, sum_dtype
 from shardwise.ops.promotion import standard_promotion
 
 QUERY_TILE = 256
@@ -48,10 +49,10 @@ def _fold(step: Callable[[_Span, Tree], Tree], state: Tree, length: int, tile: i
 
 
 def _fold_keys(
-    step: Callable[[_Span, jax.Array, Tree], Tree], state: Tree, block: Block, rows: _Span
+    step: Callable[..., Tree], state: Tree, block: Operands, band: jax.Array, rows: _Span
 ) -> Tree:
     """Calls `step(columns, visible, state)` for each tile of keys that some of `rows` can see."""
-    queries, keys, lowest, highest = block.band.T[:, :, None, None, None]
+    queries, keys, lowest, highest = band.T[:, :, None, None, None]
     i = rows.positions[:, None]
 
     def visit(columns: _Span, state: Tree) -> Tree:
@@ -74,20 +75,11 @@ def _fold_keys(
     return _fold(visit, state, block.key.shape[1], KEY_TILE)
 
 
-def _grouped(x: jax.Array, block: Block, dimension: int) -> jax.Array:
+def _grouped(x: jax.Array, block: Operands, dimension: int) -> jax.Array:
     """Splits the dimension of N heads into K key heads and G query heads for each."""
     before, heads, after = x.shape[:dimension], x.shape[dimension], x.shape[dimension + 1 :]
     key_heads = block.key.shape[2]
     return x.reshape(*before, key_heads, heads // key_heads, *after)
-
-
-def _scores(
-    scores: jax.Array, block: Block, rows: _Span, columns: _Span, visible: jax.Array
-) -> jax.Array:
-    """Adds the bias to `PortableKernel._products`, and masks them."""
-    if block.bias is not None:
-        scores += columns.take(rows.take(block.bias, 2), 3).astype(scores.dtype)
-    return jnp.where(visible, scores, -jnp.inf)
 
 
 def _add_to_dbias(dbias: jax.Array, dscores: jax.Array, rows: _Span, columns: _Span) -> jax.Array:
@@ -98,17 +90,21 @@ def _add_to_dbias(dbias: jax.Array, dscores: jax.Array, rows: _Span, columns: _S
     return lax.dynamic_update_slice(dbias, part, start)
 
 
+def zero_gradients(block: Operands, options: Options) -> Gradients:
+    primals = block.query, block.key, block.value, block.bias if options.dbias_shape else None
+    return jax.tree.map(lambda x: jnp.zeros_like(x, sum_dtype(block.query)), primals)
+
+
 class PortableKernel(Kernel):
     """`implementation="xla"`: it takes every dtype and shape, and JAX can differentiate it."""
 
     @functools.partial(jax.jit, static_argnums=0)
     @standard_promotion()
-    def forward(self, block: Block) -> Attended:
+    def forward(self, block: Operands) -> Attended:
         def attend(rows: _Span, results: Attended) -> Attended:
             def step(columns: _Span, visible: jax.Array, state: Arrays) -> Arrays:
                 out, peak, total = state
-                products = self._products(block, rows, columns)
-                scores = _scores(products, block, rows, columns, visible)
+                _, scores = self._scores(block, rows, columns, visible)
                 new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(3).mT))
                 weights = jnp.exp(scores - or_zero(new_peak).mT[..., None])
                 decay = jnp.exp(peak - or_zero(new_peak))
@@ -117,67 +113,68 @@ class PortableKernel(Kernel):
 
             out, peak, total = (jnp.zeros_like(rows.take(x)) for x in results)
             empty: Arrays = out, peak - jnp.inf, total
-            out, peak, total = _fold_keys(step, empty, block, rows)
-            total = jnp.where(total == 0, 1, total)
-            softmax = [jnp.where(rows.fresh[:, None], x, 0) for x in (peak, total)]
-            return Attended(*map(rows.add, results, [out / total[..., None], *softmax]))
+            out, *softmax = Attended.of_sums(*_fold_keys(step, empty, block, band, rows))
+            softmax = [jnp.where(rows.fresh[:, None], x, 0) for x in softmax]
+            return Attended(*map(rows.add, results, [out, *softmax]))
 
+        band = block.band(self.options)
         zeros = jnp.zeros_like(block.query, sum_dtype(block.query), block.out_shape)
         empty = Attended(zeros, zeros[..., 0], zeros[..., 0])
         return _fold(attend, empty, block.query.shape[1], QUERY_TILE)
 
     @functools.partial(jax.jit, static_argnums=0)
     @standard_promotion()
-    def backward(self, block: Block, inputs: BackwardInputs) -> Gradients:
+    def backward(self, block: Operands, inputs: BackwardInputs) -> Gradients:
         def attend(rows: _Span, gradients: Gradients) -> Gradients:
             query, dout = rows.take(block.query), rows.take(inputs.dout)
             lse, delta = (rows.take(x).mT[..., None] for x in (inputs.lse, inputs.delta))
 
             def step(columns: _Span, visible: jax.Array, gradients: Gradients) -> Gradients:
                 dq, dk, dv, dbias = gradients
-                products = self._products(block, rows, columns)
                 key, value = columns.take(block.key), columns.take(block.value)
-                scores = _scores(products, block, rows, columns, visible)
+                products, scores = self._scores(block, rows, columns, visible)
                 weights = self._only(visible, jnp.exp(scores - or_zero(lse)))
                 dweights = self._over_features(dout, value, block)
                 dscores = weights * self._only(visible, dweights - delta)
                 dbias = None if dbias is None else _add_to_dbias(dbias, dscores, rows, columns)
-                if self.soft_cap is not None:
-                    dscores *= self._only(visible, 1 - (products / self.soft_cap) ** 2)
+                if cap is not None:
+                    dscores *= self._only(visible, 1 - (products / cap) ** 2)
                 return (
-                    rows.add(dq, self.scale * self._over_keys(dscores, key, block)),
-                    columns.add(dk, self.scale * self._over_queries(dscores, query, block)),
+                    rows.add(dq, scale * self._over_keys(dscores, key, block)),
+                    columns.add(dk, scale * self._over_queries(dscores, query, block)),
                     columns.add(dv, self._over_queries(weights, dout, block)),
                     dbias,
                 )
 
-            return _fold_keys(step, gradients, block, rows)
+            return _fold_keys(step, gradients, block, band, rows)
 
-        operands = (block.query, block.key, block.value, block.bias if self.with_dbias else None)
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, sum_dtype(block.query)), operands)
-        return _fold(attend, zeros, block.query.shape[1], QUERY_TILE)
+        band, scale, cap = block.band(self.options), self.options.scale, self.options.soft_cap
+        return _fold(attend, zero_gradients(block, self.options), block.query.shape[1], QUERY_TILE)
 
-    def _products(self, block: Block, rows: _Span, columns: _Span) -> jax.Array:
-        """A tile of the queries' products with the keys, scaled and capped."""
+    def _scores(self, block: Operands, rows: _Span, columns: _Span, visible: jax.Array) -> Arrays:
+        """A tile's scaled and capped products, and those with the bias added and masked."""
         products = self._over_features(rows.take(block.query), columns.take(block.key), block)
-        return capped(products * self.scale, self.soft_cap)
+        scores = products = capped(products * self.options.scale, self.options.soft_cap)
+        if block.bias is not None:
+            scores += columns.take(rows.take(block.bias, 2), 3).astype(scores.dtype)
+        return products, jnp.where(visible, scores, -jnp.inf)
 
-    def _over_features(self, of_queries: jax.Array, of_keys: jax.Array, block: Block) -> jax.Array:
+    def _over_features(self, queries: jax.Array, keys: jax.Array, block: Operands) -> jax.Array:
         """Contracts (B, T, N, H) with (B, S, K, H) to give (B, N, T, S)."""
-        product = self._dot("btkgh,bskh->bkgts", _grouped(of_queries, block, 2), of_keys, block)
+        product = self._dot("btkgh,bskh->bkgts", _grouped(queries, block, 2), keys, block)
         return lax.collapse(product, 1, 3)
 
-    def _over_keys(self, tile: jax.Array, of_keys: jax.Array, block: Block) -> jax.Array:
+    def _over_keys(self, tile: jax.Array, of_keys: jax.Array, block: Operands) -> jax.Array:
         """Contracts (B, N, T, S) with (B, S, K, H) to give (B, T, N, H)."""
         product = self._dot("bkgts,bskh->btkgh", _grouped(tile, block, 1), of_keys, block)
         return lax.collapse(product, 2, 4)
 
-    def _over_queries(self, tile: jax.Array, of_queries: jax.Array, block: Block) -> jax.Array:
+    def _over_queries(self, tile: jax.Array, of_queries: jax.Array, block: Operands) -> jax.Array:
         """Contracts (B, N, T, S) with (B, T, N, H) to give (B, S, K, H)."""
         operands = _grouped(tile, block, 1), _grouped(of_queries, block, 2)
         return self._dot("bkgts,btkgh->bskh", *operands, block)
 
-    def _dot(self, spec: str, a: jax.Array, b: jax.Array, block: Block) -> jax.Array:
+    def _dot(self, spec: str, a: jax.Array, b: jax.Array, block: Operands) -> jax.Array:
         """A product in the operands' dtype, summed in the wider one."""
         a, b = a.astype(block.query.dtype), b.astype(block.query.dtype)
         return jnp.einsum(spec, a, b, preferred_element_type=sum_dtype(block.query))
@@ -193,7 +190,7 @@ class IsolatingKernel(PortableKernel):
     In the others it reaches the whole tile, since a hidden key's weight of 0 times NaN is NaN.
     """
 
-    def _dot(self, spec: str, a: jax.Array, b: jax.Array, block: Block) -> jax.Array:
+    def _dot(self, spec: str, a: jax.Array, b: jax.Array, block: Operands) -> jax.Array:
         dot = functools.partial(super()._dot, spec, block=block)
         bad_a, bad_b = ~jnp.isfinite(a), ~jnp.isfinite(b)
 

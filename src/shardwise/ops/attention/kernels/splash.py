@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from shardwise import _compat
-from shardwise.ops.attention.kernels.arrays import Arrays, match_varying_axes
-from shardwise.ops.attention.kernels.base import Attended, BackwardInputs, Block, Gradients, Kernel
+from shardwise.ops.attention.kernels.base import Arrays, BackwardInputs, Gradients, Kernel
+from shardwise.ops.attention.kernels.operands import Operands
 from shardwise.ops.attention.kernels.portable import PortableKernel
-from shardwise.ops.promotion import standard_promotion
+from shardwise.ops.attention.kernels.softmax import Attended
 from shardwise.partitioning.tracing.context import on_one_tpu
 
 TILE = 512
@@ -26,7 +26,7 @@ _WIDEST_HEAD = 256
 _MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # splash attention's score for a hidden key
 
 
-def _takes(block: Block) -> bool:
+def _takes(block: Operands) -> bool:
     return (
         block.bias is None
         and block.mask is None
@@ -36,7 +36,7 @@ def _takes(block: Block) -> bool:
     )
 
 
-def _precision(block: Block) -> str:
+def _precision(block: Operands) -> str:
     """Pallas has two precisions on TPU, and the higher one is for float32 operands only."""
     is_raised = jax.default_matmul_precision.value not in (None, "default", "bfloat16")
     return "highest" if is_raised and block.query.dtype == jnp.float32 else "default"
@@ -81,13 +81,13 @@ class _Mask(NamedTuple):
     segments: Any  # splash attention's `SegmentIds`, or None
 
     @classmethod
-    def of(cls, block: Block) -> "_Mask":
+    def of(cls, block: Operands, band: jax.Array) -> "_Mask":
         from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
 
         t, s = len(block.query), len(block.key)
         i = jnp.arange(t + -t % _tile(t), dtype=jnp.int32)
         j = jnp.arange(s + -s % _tile(s), dtype=jnp.int32).reshape(-1, _tile(s))
-        queries, keys, lowest, highest = block.band
+        queries, keys, lowest, highest = band
         first, last = jnp.maximum(i + lowest, 0), jnp.minimum(i + highest, keys - 1)
         sees_some = (i < queries) & (first <= last)
         spans = jnp.where(sees_some, first << 16 | last, 1 << 16)
@@ -125,51 +125,46 @@ class SplashKernel(Kernel):
         """Fewer queries than one tile, as in decoding, would be mostly padding."""
         return on_one_tpu.get() and query.shape[1] >= _LANES
 
-    def forward(self, block: Block) -> Attended:
+    def forward(self, block: Operands) -> Attended:
         if not _takes(block):
-            return PortableKernel(**vars(self)).forward(block)
-        return Attended(*self._for_each_sequence(self._forward, block))
+            return PortableKernel(self.options).forward(block)
+        return Attended(*self._each_sequence(self._forward, block))
 
-    def backward(self, block: Block, inputs: BackwardInputs) -> Gradients:
+    def backward(self, block: Operands, inputs: BackwardInputs) -> Gradients:
         if not _takes(block):
-            return PortableKernel(**vars(self)).backward(block, inputs)
-        dq, dk, dv = self._for_each_sequence(self._backward, block, *inputs[:3])
+            return PortableKernel(self.options).backward(block, inputs)
+        dq, dk, dv = self._each_sequence(self._backward, block, *inputs[:3])
         return dq, dk, dv, None
 
-    @standard_promotion()
-    def _for_each_sequence(
-        self, run: Callable[..., Arrays], block: Block, *more: jax.Array
-    ) -> Arrays:
+    def _each_sequence(self, run: Callable[..., Arrays], block: Operands, *more: object) -> Arrays:
         from jax.experimental.pallas.tpu import force_tpu_interpret_mode
 
-        def one(block: Block, *more: jax.Array) -> Arrays:
+        def one(block: Operands, band: jax.Array, *more: object) -> Arrays:
             # Pallas loops over a batch that has several tables, and otherwise extends its grid.
-            if self.static_band is not None:
-                block = block._replace(band=jnp.array(self.static_band, jnp.int32))
-            query = (block.query.astype(jnp.float32) * self.scale).astype(block.query.dtype)
+            band = band if static_band is None else jnp.array(static_band, jnp.int32)
+            query = (block.query.astype(jnp.float32) * self.options.scale).astype(block.query.dtype)
             qkv = [_padded(x.astype(query.dtype)) for x in (query, block.key, block.value)]
-            return run(block, qkv, _Mask.of(block), *more)
+            return run(block, qkv, _Mask.of(block, band), *more)
 
+        band, static_band = block.band(self.options), block.static_band(self.options)
         with (
             jax.default_matmul_precision(_precision(block)),
             jax.enable_x64(False),  # splash attention's indices must be int32
-            _compat.varying_axes_unchecked(),
             # The caller's interpreter would add callbacks, for which the op declares no effect.
             force_tpu_interpret_mode(None),  # type: ignore[arg-type]
         ):
-            results = jax.vmap(one)(block, *more)
-        return match_varying_axes((results, block))[0]
+            return jax.vmap(one)(block._replace(query_offset=None, key_offset=None), band, *more)
 
-    def _options(self) -> dict[str, Any]:
+    def _keywords(self) -> dict[str, Any]:
         return {
             "mask_value": _MASKED,
             "mask_function": _in_span,
-            "attn_logits_soft_cap": self.soft_cap,
+            "attn_logits_soft_cap": self.options.soft_cap,
             "is_mqa": False,
             "interpret": self.interpret,
         }
 
-    def _forward(self, block: Block, qkv: Arrays, mask: _Mask) -> Arrays:
+    def _forward(self, block: Operands, qkv: Arrays, mask: _Mask) -> Arrays:
         from jax.experimental.pallas.ops.tpu.splash_attention import BlockSizes
 
         out, (lse,) = _compat.splash_attention()[1](
@@ -180,29 +175,29 @@ class SplashKernel(Kernel):
             block_sizes=BlockSizes(_tile(len(block.query)), _tile(len(block.key))),
             residual_checkpoint_name=None,
             save_residuals=True,
-            **self._options(),
+            **self._keywords(),
         )
         out, lse = _unpadded(out, block.out_shape), _unpadded(lse, block.out_shape[:2])
         sees_none = lse < _MASKED / 2
         peak = jnp.where(sees_none, -jnp.inf, lse)
         return jnp.where(sees_none[..., None], 0, out), peak, jnp.ones_like(lse)
 
-    def _backward(self, block: Block, qkv: Arrays, mask: _Mask, *inputs: jax.Array) -> Arrays:
+    def _backward(self, block: Operands, qkv: Arrays, mask: _Mask, *inputs: jax.Array) -> Arrays:
         from jax.experimental.pallas.ops.tpu.splash_attention import QKVLayout
 
         lse, delta, dout = map(_padded, inputs)
         lse = jnp.where(lse < _MASKED / 2, 0, lse)  # or a hidden key would get a weight
         arrays = *qkv, mask.segments, None, lse, dout.astype(qkv[0].dtype), delta
-        options = self._options() | {"bq": _tile(len(block.query)), "bkv": _tile(len(block.key))}
-        options |= dict.fromkeys(["q_layout", "k_layout", "v_layout"], QKVLayout.HEAD_DIM_MINOR)
+        keywords = self._keywords() | {"bq": _tile(len(block.query)), "bkv": _tile(len(block.key))}
+        keywords |= dict.fromkeys(["q_layout", "k_layout", "v_layout"], QKVLayout.HEAD_DIM_MINOR)
         *_, for_queries, for_keys = _compat.splash_attention()
-        dq = for_queries(*arrays, mask_info=mask.info(), **options)
+        dq = for_queries(*arrays, mask_info=mask.info(), **keywords)
         _, dk, dv = for_keys(
             *arrays,
             mask_info=mask.info(keys_outermost=True),
-            bkv_compute=options["bkv"],
+            bkv_compute=keywords["bkv"],
             use_fused_bwd_kernel=False,  # it would store a dq for each tile of keys
-            **options,
+            **keywords,
         )
         dq, dk, dv = (_unpadded(g, x.shape) for g, x in zip((dq, dk, dv), block[:3], strict=True))
-        return self.scale * dq, dk, dv
+        return self.options.scale * dq, dk, dv
