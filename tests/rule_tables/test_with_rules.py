@@ -334,3 +334,18 @@ def test_an_op_after_a_listed_call_is_planned_for_the_new_types():
     ruled = sw.with_rules(lambda a: double(cholesky(a)), {TARGET: RULE})
     assert_close(ruled(a), 2 * np.linalg.cholesky(A))
     assert kinds(ruled, a) == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "shape", "spec", "local"),
+    [
+        (RULE, (4, 12), P("x", "y"), "2,3"),
+        (sw.Rule("(a b) i j -> (a b) k l, (a b)", sizes={"a": 2}), (24,), P(("x", "y")), "3"),
+    ],
+    ids=["ellipsis", "brackets"],
+)
+def test_the_results_of_a_custom_call_get_local_shapes(mesh, rule, shape, spec, local):
+    values = positive_definite(*shape, size=3)
+    ruled, a = jax.jit(sw.with_rules(cholesky, {TARGET: rule})), put(values, mesh, spec)
+    assert_close(ruled(a), np.linalg.cholesky(values))
+    assert f"s32[{local}]" in ruled.lower(a).compile().as_text()

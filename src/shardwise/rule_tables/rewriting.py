@@ -14,24 +14,21 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardwise import _compat
 from shardwise.partitioning.tracing.jaxprs import equations, inner_equations
-from shardwise.partitioning.tracing.op import attempt
 from shardwise.rule_tables import custom_derivatives
-from shardwise.rule_tables.entries import ENTRY_ERROR, Arrays, Table, name_of
+from shardwise.rule_tables.custom_derivatives import Arrays, rebind, types_of
+from shardwise.rule_tables.entries import ENTRY_ERROR, Table, apply, name_of
 from shardwise.shardings.constraint import constrain, typed_as
-from shardwise.shardings.specs import to_spec
+from shardwise.shardings.specs import Spec, to_spec
 
 _CUSTOM_DERIVATIVES = {
     "custom_jvp_call": custom_derivatives.rebuild_jvp,
     "custom_vjp_call": custom_derivatives.rebuild_vjp,
 }
-
-
-class _RetypedOperandError(TypeError):
-    """JAX refused an operation because its operand has become split."""
+_RETYPED_ERROR = "On Explicit axes a listed call's result is split in its type"
 
 
 def names_in(traced: ClosedJaxpr, derivatives: bool) -> set[str]:
@@ -41,16 +38,16 @@ def names_in(traced: ClosedJaxpr, derivatives: bool) -> set[str]:
         if (name := name_of(equation)) is not None:
             names.add(name)
         if derivatives and equation.primitive.name in _CUSTOM_DERIVATIVES:
-            both = attempt(custom_derivatives.trace_both_passes, equation)
-            if not isinstance(both, Exception):  # a rule that cannot be traced has no calls to list
-                names |= names_in(both, False)
+            with suppress(Exception):  # a user's rule that cannot be traced has no calls to list
+                for one_pass in custom_derivatives.both_passes(equation):
+                    names |= names_in(one_pass, False)
     return names
 
 
 class Rewriter:
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.rebuilders: dict[str, Callable[[JaxprEqn, list[jax.Array]], Arrays]] = {
+        self.rebuilders: dict[str, Callable[[JaxprEqn, Arrays], Arrays]] = {
             "jit": self._jit,
             "closed_call": self._inline,
             "composite": self._inline,
@@ -77,9 +74,9 @@ class Rewriter:
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
-        if name_of(equation) in self.table.names:
-            return self.table.apply(equation, operands)
+    def _equation(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
+        if (name := name_of(equation)) in self.table:
+            return apply(self.table, str(name), equation, operands)
         retyped = any(
             _spec(jax.typeof(operand)) != _spec(variable.aval)
             for operand, variable in zip(operands, equation.invars, strict=True)
@@ -90,44 +87,43 @@ class Rewriter:
                 return rebuild(equation, operands)
             if retyped and not inner_equations(equation):
                 with suppress(*_compat.SHARDING_ERRORS):
-                    return custom_derivatives.rebind(equation, operands)
+                    return rebind(equation, operands)
                 operands = _aligned(operands)  # `select_n` needs its operands typed alike
             return self._unchanged(equation, operands)
         except _compat.SHARDING_ERRORS as error:
-            if not retyped or isinstance(error, _RetypedOperandError) or ENTRY_ERROR in str(error):
+            if not retyped or _RETYPED_ERROR in str(error) or ENTRY_ERROR in str(error):
                 raise
             types = ", ".join(str(jax.typeof(operand)) for operand in operands)
-            raise _RetypedOperandError(
-                f"On Explicit axes a listed call's result is split in its type, and JAX refuses a "
-                f"later {equation.primitive.name} of {types}. Let XLA choose the shardings with "
-                f"jax.sharding.auto_axes(sw.with_rules(fn, table), out_sharding=...). JAX said: "
-                f"{error}"
+            raise TypeError(
+                f"{_RETYPED_ERROR}, and JAX refuses a later {equation.primitive.name} of {types}. "
+                "Let XLA choose the shardings with jax.sharding.auto_axes(sw.with_rules(fn, "
+                f"table), out_sharding=...). JAX said: {error}"
             ) from error
 
     def _may_hold_listed(self, equation: JaxprEqn) -> bool:
         """True for any custom derivative, whose rule is not traced until it is needed."""
         return any(
-            name_of(inner) in self.table.names or inner.primitive.name in _CUSTOM_DERIVATIVES
+            name_of(inner) in self.table or inner.primitive.name in _CUSTOM_DERIVATIVES
             for inner in [equation, *inner_equations(equation)]
         )
 
-    def _unchanged(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
+    def _unchanged(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
         if inner := inner_equations(equation):
             if not equation.primitive.name.startswith("scatter"):  # whose jaxpr is for scalars
-                operands = _typed_like(operands, [variable.aval for variable in equation.invars])
-            hidden = self.table.names.intersection(map(name_of, inner))
+                operands = _typed_like(operands, types_of(equation.invars))
+            hidden = self.table.keys() & map(name_of, inner)
             if hidden and not _is_fully_manual(equation):
                 warnings.warn(  # noqa: B028
                     f"{sorted(hidden)} is not partitioned inside a {equation.primitive.name}. "
                     "Apply with_rules to the function that you pass to it."
                 )
-        return custom_derivatives.rebind(equation, operands)
+        return rebind(equation, operands)
 
-    def _inline(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
+    def _inline(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
         (body,) = (value for key, value in equation.params.items() if key.endswith("jaxpr"))
         return self.run(body, operands)
 
-    def _jit(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
+    def _jit(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
         def pinned(arrays: Arrays, shardings: Sequence[Any]) -> list[jax.Array]:
             return [
                 constrain(array, sharding) if isinstance(sharding, NamedSharding) else array
@@ -137,8 +133,8 @@ class Rewriter:
         results = self._inline(equation, pinned(operands, equation.params["in_shardings"]))
         return pinned(results, equation.params["out_shardings"])
 
-    def _remat(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
-        body = jax.make_jaxpr(lambda *xs: self._inline(equation, list(xs)))(*operands)
+    def _remat(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
+        body = jax.make_jaxpr(lambda *xs: self._inline(equation, xs))(*operands)
         if body.consts:  # the primitive takes none, so let `checkpoint` hoist them
             return jax.checkpoint(
                 lambda *xs: jax.core.eval_jaxpr(body.jaxpr, body.consts, *xs),
@@ -146,72 +142,57 @@ class Rewriter:
             )(*operands)
         return equation.primitive.bind(*operands, **equation.params | {"jaxpr": body.jaxpr})
 
-    def _scan(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
-        consts, carry, xs = _compat.scan_operands(equation, operands)
+    def _scan(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
+        consts, carry, xs = _compat.scan_operands(equation, list(operands))
 
-        def step(
-            carry: list[jax.Array], x: list[jax.Array]
-        ) -> tuple[list[jax.Array], list[jax.Array]]:
+        def step(carry: Arrays, x: Arrays) -> tuple[list[jax.Array], Arrays]:
             results = self.run(equation.params["jaxpr"], [*consts, *carry, *x])
-            return results[: len(carry)], results[len(carry) :]
+            return _typed_like(results[: len(carry)], types), results[len(carry) :]
 
-        options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
-        if jax.tree.leaves([jax.typeof(x).sharding.mesh.explicit_axes for x in operands]):
-            first = jax.eval_shape(lambda: step(carry, [x[0] for x in xs])[0])
-            carry = _typed_like(carry, _most_split([first, list(map(jax.typeof, carry))]))
         types = list(map(jax.typeof, carry))
-
-        def typed_step(
-            carry: list[jax.Array], x: list[jax.Array]
-        ) -> tuple[list[jax.Array], list[jax.Array]]:
-            carry, y = step(carry, x)
-            return _typed_like(carry, types), y
-
-        final, ys = lax.scan(typed_step, carry, xs, **options)
+        if any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands):
+            first = jax.eval_shape(
+                lambda: self.run(equation.params["jaxpr"], [*consts, *carry, *(x[0] for x in xs)])
+            )
+            types = _most_split([first[: len(carry)], types])
+        options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
+        final, ys = lax.scan(step, _typed_like(carry, types), xs, **options)
         return [*final, *ys]
 
-    def _while(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
-        split, start = equation.params["cond_nconsts"], equation.params["body_nconsts"]
-        start += split
+    def _while(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
+        split = equation.params["cond_nconsts"]
+        start = split + equation.params["body_nconsts"]
+        carry = list(operands[start:])
 
-        def step(carry: list[jax.Array]) -> list[jax.Array]:
+        def step(carry: Arrays) -> list[jax.Array]:
             return self.run(equation.params["body_jaxpr"], [*operands[split:start], *carry])
 
-        def predicate(carry: list[jax.Array]) -> Any:
+        def predicate(carry: Arrays) -> jax.Array:
             return self.run(equation.params["cond_jaxpr"], [*operands[:split], *carry])[0]
 
-        if equation.params["cond_jaxpr"].out_avals[0].shape:
-            return self._batched_while(predicate, step, operands[start:])
-        carry = operands[start:]
-        types = _most_split([jax.eval_shape(step, carry), list(map(jax.typeof, carry))])
-        return lax.while_loop(
-            predicate, lambda carry: _typed_like(step(carry), types), _typed_like(carry, types)
-        )
-
-    def _batched_while(
-        self, predicate: Callable[..., Any], step: Callable[..., Any], carry: list[jax.Array]
-    ) -> Arrays:
-        """Under `vmap` each example stops on its own, which `while_loop` cannot be told."""
-
-        def step_some(carry: list[jax.Array]) -> list[jax.Array]:
+        def step_some(carry: Arrays) -> list[jax.Array]:
             active = predicate(carry)
             return [
                 jax.numpy.where(lax.expand_dims(active, range(active.ndim, old.ndim)), new, old)
                 for new, old in zip(step(carry), carry, strict=True)
             ]
 
-        return lax.while_loop(lambda carry: predicate(carry).any(), step_some, carry)
+        # Under `vmap` each example stops on its own, which `while_loop` cannot be told.
+        if equation.params["cond_jaxpr"].out_avals[0].shape:
+            return lax.while_loop(lambda carry: predicate(carry).any(), step_some, carry)
+        types = _most_split([jax.eval_shape(step, carry), list(map(jax.typeof, carry))])
+        return lax.while_loop(
+            predicate, lambda carry: _typed_like(step(carry), types), _typed_like(carry, types)
+        )
 
-    def _cond(self, equation: JaxprEqn, operands: list[jax.Array]) -> Arrays:
+    def _cond(self, equation: JaxprEqn, operands: Arrays) -> Arrays:
         index, *args = operands
         branches = [functools.partial(self.run, b, args) for b in equation.params["branches"]]
         types = _most_split(list(map(jax.eval_shape, branches)))
         typed = [lambda branch=branch: _typed_like(branch(), types) for branch in branches]
         if platforms := equation.params.get("branches_platforms"):
-            chosen = {
-                p: f for f, ps in zip(typed, platforms, strict=True) for p in ps or ["default"]
-            }
-            return lax.platform_dependent(**chosen)
+            pairs = zip(typed, platforms, strict=True)
+            return lax.platform_dependent(**{p: f for f, ps in pairs for p in ps or ["default"]})
         return lax.switch(index, typed)
 
 
@@ -222,7 +203,7 @@ def _is_fully_manual(equation: JaxprEqn) -> bool:
     )
 
 
-def _aligned(operands: list[jax.Array]) -> list[jax.Array]:
+def _aligned(operands: Arrays) -> list[jax.Array]:
     """Operands of one shape, all typed as the most split of them."""
     types = list(map(jax.typeof, operands))
     peers = [[other for other in types if other.shape == type_.shape] for type_ in types]
@@ -233,10 +214,9 @@ def _split_count(type_: Any) -> int:
     return sum(map(len, _spec(type_)))
 
 
-def _spec(type_: Any) -> tuple[tuple[str, ...], ...]:
-    sharding = getattr(type_, "sharding", None)
-    rank = getattr(type_, "ndim", 0)
-    return ((),) * rank if sharding is None else to_spec(sharding.spec, rank)
+def _spec(type_: Any) -> Spec:
+    sharding = getattr(type_, "sharding", None)  # a token has none
+    return to_spec(sharding.spec if sharding else PartitionSpec(), getattr(type_, "ndim", 0))
 
 
 def _most_split(alternatives: Sequence[Sequence[Any]]) -> list[Any]:

@@ -13,9 +13,7 @@ from shardwise import _compat
 from shardwise.partitioning.rule.rule import Rule
 from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.fingerprint import Trace
-from shardwise.partitioning.tracing.jaxprs import evaluate
-from shardwise.partitioning.transforms.autodiff import of_arguments, with_replaced
-from shardwise.rule_tables.entries import Table
+from shardwise.rule_tables.entries import Table, checked_entry
 from shardwise.rule_tables.rewriting import Rewriter, names_in
 
 
@@ -66,42 +64,39 @@ def with_rules(
             "with_rules takes a function and a mapping, such as {'target': 'i -> i'}, but got a "
             f"{type(fn).__name__} and a {type(table).__name__}."
         )
-    entries, executables = Table(table), Cache()
+    entries = {name: checked_entry(name, entry) for name, entry in table.items()}
+    executables = Cache()
 
     @functools.wraps(fn, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        positions = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
-        arrays = [leaves[index] for index in positions]
+        arrays = list(filter(_is_array, leaves))
+        static = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
 
-        def call_fn(leaves: list[Any]) -> object:
+        def call_fn(*arrays: jax.Array) -> object:
+            given = iter(arrays)
+            leaves = [next(given) if leaf is None else leaf for leaf in static]
             args, kwargs = jax.tree.unflatten(tree, leaves)
             results = fn(*args, **kwargs)
-            _refuse_updates([leaves[i] for i in positions], jax.tree.leaves((args, kwargs)))
+            _refuse_updates(arrays, jax.tree.leaves((args, kwargs)))
             return results
 
-        closed, returned = _trace(of_arguments(call_fn, leaves, positions), arrays)
+        closed, returned = _trace(call_fn, arrays)
         _warn_of_unmatched(entries, closed)
         program = Trace(jax.make_jaxpr(lambda *xs: Rewriter(entries).run(closed, xs))(*arrays))
 
-        def jitted() -> Callable[..., list[jax.Array]]:
-            return jax.jit(functools.partial(_with_rules_applied, program.closed))
+        def with_rules_applied(*arrays: jax.Array) -> list[jax.Array]:
+            return jax.core.eval_jaxpr(program.closed.jaxpr, program.closed.consts, *arrays)
 
+        executable = jax.jit(with_rules_applied)
         # The fingerprint leaves out custom rules, which a transformation of this call would use.
         is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-        if program.closes_over_tracer or (is_traced and program.fingerprint.has_rules):
-            executable = jitted()
-        else:
-            static = tuple(with_replaced(leaves, dict.fromkeys(positions)))
+        if not (program.closes_over_tracer or (is_traced and program.fingerprint.has_rules)):
             key = tree, static, is_traced, tuple(program.closed.in_avals)
-            executable = executables.get(key, jitted, program.fingerprint)
+            executable = executables.get(key, lambda: executable, program.fingerprint)
         return jax.tree.unflatten(jax.tree.structure(returned), executable(*arrays))
 
     return rewritten
-
-
-def _with_rules_applied(closed: ClosedJaxpr, *arrays: jax.Array) -> list[jax.Array]:
-    return evaluate(closed, arrays)
 
 
 def _is_array(leaf: object) -> bool:
@@ -131,10 +126,10 @@ def _trace(function: Callable[..., object], arrays: Sequence[jax.Array]) -> tupl
 
 
 def _warn_of_unmatched(table: Table, closed: ClosedJaxpr) -> None:
-    if table.names <= names_in(closed, derivatives=False):
+    if table.keys() <= names_in(closed, derivatives=False):
         return
     found = names_in(closed, derivatives=True)
-    if unmatched := table.names - found:
+    if unmatched := table.keys() - found:
         of_jax = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
         warnings.warn(  # noqa: B028
             f"The table's entries {sorted(unmatched)} match nothing. The function's custom calls, "
