@@ -60,7 +60,7 @@ def make_sharding(
     """
     if n_dims is not None and n_dims < 0:
         raise ValueError(f"n_dims cannot be negative, but it is {shorten(n_dims)}.")
-    return _sharding(_parse(expression), n_dims, mesh)
+    return _sharding(parse(expression), n_dims, mesh)
 
 
 def einshard(
@@ -92,9 +92,10 @@ def einshard(
             f"einshard takes an array and then an expression, but got a {type(x).__name__} first. "
             "For a pytree, use jax.tree.map."
         )
-    parsed, shape = _parse(expression), np.shape(x)
-    if mesh is None and jax.sharding.get_abstract_mesh().empty:
-        mesh = _mesh_of_type(x)
+    parsed, shape = parse(expression), np.shape(x)
+    if mesh is None and jax.sharding.get_abstract_mesh().empty and isinstance(x, jax.Array):
+        typed = jax.typeof(x).sharding
+        mesh = (known_sharding(x) or typed).mesh if typed.mesh.explicit_axes else None
     sharding = _sharding(parsed, len(shape), mesh)
     sizes = dict(zip(parsed.dimensions(len(shape)), shape, strict=True))
     grid = parsed.grid(math.prod(_free_axes(sharding.mesh).values()))
@@ -109,12 +110,6 @@ def einshard(
         if not is_staged(placed):  # under jit, device_put of a constant constrains nothing
             return placed
     return constrain(jnp.asarray(x), sharding)
-
-
-def _parse(expression: str) -> Expression:
-    if not isinstance(expression, str):
-        raise TypeError(f"An einshard expression is a string, not a {type(expression).__name__}.")
-    return parse(expression)
 
 
 def _sharding(
@@ -146,10 +141,8 @@ def _sharding(
 
     axes: dict[str, tuple[str, ...]] = dict.fromkeys([*names, *owners], ())
     # Under jit, JAX puts a dimension's Explicit axes before its Auto ones.
-    for axis, index in sorted(
-        zip(sizes, assignment, strict=True), key=lambda p: p[0] in mesh.auto_axes
-    ):
-        axes[owners[index]] += (axis,)
+    for index, axis in sorted(enumerate(sizes), key=lambda pair: pair[1] in mesh.auto_axes):
+        axes[owners[assignment[index]]] += (axis,)
     return NamedSharding(mesh, PartitionSpec(*(axes[name] or None for name in names)))
 
 
@@ -171,15 +164,7 @@ def _assign_axes(sizes: Sequence[int], counts: Sequence[int]) -> list[int] | Non
 
 def _free_axes(mesh: Mesh | AbstractMesh) -> dict[str, int]:
     """The axes that can split something: not of size 1, nor taken by a `shard_map`."""
-    axes = zip(mesh.shape.items(), mesh.axis_types, strict=True)
-    return {name: size for (name, size), kind in axes if size > 1 and kind != AxisType.Manual}
-
-
-def _mesh_of_type(x: jax.typing.ArrayLike) -> Mesh | AbstractMesh | None:
-    if not isinstance(x, jax.Array):
-        return None
-    typed = jax.typeof(x).sharding
-    return (known_sharding(x) or typed).mesh if typed.mesh.explicit_axes else None
+    return {axis: n for axis, n in mesh.shape.items() if n > 1 and axis not in mesh.manual_axes}
 
 
 def _default_mesh() -> Mesh | AbstractMesh:

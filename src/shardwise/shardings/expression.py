@@ -1,8 +1,8 @@
 """Parses an einshard expression, such as `"a b -> 2 a b*"`, and works out its device grid."""
 
-import dataclasses
-import functools
+import itertools
 import re
+from typing import NamedTuple
 
 from shardwise._messages import caret_error, check_length, short_repr, shorten
 
@@ -13,18 +13,16 @@ _WORD = re.compile(r"->|(?:(?!->)\S)+")
 _PARTS = re.compile(r"(?P<name>\.\.\.|[^\W\d]*)(?P<count>[0-9]*)(?P<star>\*?)")
 
 
-@dataclasses.dataclass(frozen=True)
-class Element:
+class Element(NamedTuple):
     """One word of an expression. On the right it is an axis of the device grid."""
 
     name: str  # empty for a bare count or star, which replicates
-    count: int
+    ways: int  # the count, or 1 if there is none
     star: bool
     position: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Expression:
+class Expression(NamedTuple):
     text: str
     left: tuple[Element, ...]
     right: tuple[Element, ...]
@@ -49,9 +47,9 @@ class Expression:
         """The number of devices along each element of the right."""
         fixed = 1
         for element in self.right:
-            fixed *= element.count
+            fixed *= element.ways
             if device_count % fixed:
-                what = fixed if fixed == element.count else f"the counts' product, {fixed},"
+                what = fixed if fixed == element.ways else f"the counts' product, {fixed},"
                 cause = f"{what} does not divide {_pluralize(device_count, 'device')}"
                 raise error(self.text, cause, element.position)
         spare = device_count // fixed
@@ -66,12 +64,13 @@ class Expression:
                 f"{len(stars)} stars must share {spare} devices equally, but {spare} is not {power}"
             )
             raise error(self.text, cause, stars[0].position)
-        return [element.count * (multiplier if element.star else 1) for element in self.right]
+        return [element.ways * (multiplier if element.star else 1) for element in self.right]
 
 
-@functools.lru_cache(maxsize=256)
 def parse(text: str) -> Expression:
     """Refuses whatever is wrong with an expression on any array and any number of devices."""
+    if not isinstance(text, str):
+        raise TypeError(f"An einshard expression is a string, not a {type(text).__name__}.")
     check_length(text, "einshard expression", "Use shorter names, or '...' for whole dimensions.")
     words = list(_WORD.finditer(text))
     arrows = [word.start() for word in words if word[0] == "->"]
@@ -81,10 +80,8 @@ def parse(text: str) -> Expression:
     left = [_element(text, word, on_left=True) for word in words if word.start() < arrows[0]]
     right = [_element(text, word, on_left=False) for word in words if word.start() > arrows[0]]
 
-    for side, elements, other, others in (
-        ("left", left, "right", right),
-        ("right", right, "left", left),
-    ):
+    sides = {"left": left, "right": right}
+    for (side, elements), (other, others) in itertools.permutations(sides.items()):
         seen, other_names = set(), {element.name for element in others}
         for element in (element for element in elements if element.name):
             what = "an ellipsis" if element.name == ELLIPSIS else short_repr(element.name)

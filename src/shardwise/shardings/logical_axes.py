@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
+import jax
 from jax.experimental.layout import Format
 from jax.sharding import NamedSharding, PartitionSpec
+
+from shardwise.shardings.specs import to_open_spec, to_partition_spec
 
 AnySharding = TypeVar("AnySharding", bound=PartitionSpec | NamedSharding | Format)
 MeshAxes = str | Sequence[str] | None
@@ -42,15 +45,22 @@ def apply_rules(
     """
     table = _table(rules)
     if isinstance(sharding, PartitionSpec):
-        return cast(AnySharding, _rename_spec(sharding, table))
-    if isinstance(sharding, NamedSharding):
-        return cast(AnySharding, _rename_named(sharding, table))
-    if isinstance(sharding, Format) and isinstance(sharding.sharding, NamedSharding):
-        return cast(AnySharding, Format(sharding.layout, _rename_named(sharding.sharding, table)))
-    raise TypeError(
-        "apply_rules takes a PartitionSpec, a NamedSharding, or a Format that holds a "
-        f"NamedSharding, but got {sharding!r}. For a pytree of them, use jax.tree.map."
-    )
+        return cast(AnySharding, _renamed(sharding, table))
+    named = sharding.sharding if isinstance(sharding, Format) else sharding
+    if not isinstance(named, NamedSharding):
+        raise TypeError(
+            "apply_rules takes a PartitionSpec, a NamedSharding, or a Format that holds a "
+            f"NamedSharding, but got {sharding!r}. For a pytree of them, use jax.tree.map."
+        )
+    spec, mesh_axes = _renamed(named.spec, table), named.mesh.axis_names
+    for axis in jax.tree.leaves([*spec.partitions, *spec.unreduced, *spec.reduced]):
+        if axis is not PartitionSpec.UNCONSTRAINED and axis not in mesh_axes:
+            raise ValueError(
+                f"These rules turn {named.spec} into {spec}, but the mesh has no axis "
+                f"{axis!r}, only {mesh_axes}."
+            )
+    new = named.update(spec=spec)
+    return cast(AnySharding, Format(sharding.layout, new) if isinstance(sharding, Format) else new)
 
 
 def _table(rules: object) -> _Table:
@@ -76,7 +86,7 @@ def _names(entry: MeshAxes) -> tuple[str, ...]:
     return () if entry is None else (cast(str, entry),)  # `_table` refuses any other type
 
 
-def _rename_spec(spec: PartitionSpec, table: _Table) -> PartitionSpec:
+def _renamed(spec: PartitionSpec, table: _Table) -> PartitionSpec:
     users: dict[str, str] = {}
 
     def rename(names: Iterable[str]) -> tuple[str, ...]:
@@ -90,24 +100,10 @@ def _rename_spec(spec: PartitionSpec, table: _Table) -> PartitionSpec:
             users[axis] = name
         return tuple(axis for _, axis in pairs)
 
-    entries = [
-        entry if entry is PartitionSpec.UNCONSTRAINED else rename(_names(entry)) or None
-        for entry in spec.partitions
-    ]
+    dims = to_open_spec(PartitionSpec(*spec.partitions), 0)
+    entries = to_partition_spec(tuple(axes and rename(axes) for axes in dims)).partitions
     unreduced, reduced = (frozenset(rename(sorted(s))) for s in (spec.unreduced, spec.reduced))
     # With no unreduced axis left, `update` would still keep the spec's kind of reduction.
     if spec.unreduced and not unreduced:
         return PartitionSpec(*entries, reduced=reduced)
     return spec.update(partitions=entries, unreduced=unreduced, reduced=reduced)
-
-
-def _rename_named(sharding: NamedSharding, table: _Table) -> NamedSharding:
-    spec, mesh_axes = _rename_spec(sharding.spec, table), sharding.mesh.axis_names
-    for entry in [*spec.partitions, *spec.unreduced, *spec.reduced]:
-        for axis in () if entry is PartitionSpec.UNCONSTRAINED else _names(entry):
-            if axis not in mesh_axes:
-                raise ValueError(
-                    f"These rules turn {sharding.spec} into {spec}, but the mesh has no axis "
-                    f"{axis!r}, only {mesh_axes}."
-                )
-    return sharding.update(spec=spec)

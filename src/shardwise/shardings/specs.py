@@ -57,12 +57,7 @@ def dividing_prefix(axes: Axes, size: int, axis_sizes: AxisSizes) -> Axes:
 
 
 def prime_factors(number: int) -> tuple[int, ...]:
-    factors: list[int] = []
-    candidate = 2
-    while candidate * candidate <= number:
-        if number % candidate:
-            candidate += 1
-        else:
-            factors.append(candidate)
-            number //= candidate
-    return (*factors, number) if number > 1 else tuple(factors)
+    if number <= 1:
+        return ()
+    least = next((n for n in range(2, math.isqrt(number) + 1) if number % n == 0), number)
+    return least, *prime_factors(number // least)
