@@ -46,8 +46,10 @@ def replay(transform, source, target):
             kinds += ["all-to-all"] * 3
         else:
             assert isinstance(step, Move)
-            assert spec == tuple(k + g for k, g in zip(step.kept, step.removed_axes, strict=True))
-            spec = tuple(k + t for k, t in zip(step.kept, step.added_axes, strict=True))
+            assert spec == step.source
+            changes = zip(step.source, step.removed_axes, step.target, step.added_axes, strict=True)
+            assert all(old + added == new + removed for old, removed, new, added in changes)
+            spec = step.target
             if any(step.removed_axes):
                 kinds.append("all-to-all" if any(step.added_axes) else "all-gather")
     assert spec == target

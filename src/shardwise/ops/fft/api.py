@@ -193,15 +193,11 @@ def _transform(
 
 
 def _rule(
-    forecasts: list[jax.ShapeDtypeStruct],
-    a: jax.ShapeDtypeStruct,
-    transform: Transform,
-    factors: tuple[str, ...],
+    forecasts: Sequence[object], a: object, transform: Transform, factors: tuple[str, ...]
 ) -> Rule:
-    operand = [f"in{dim}" for dim in range(a.ndim)]
+    operand = [f"in{dim}" for dim in range(len(factors))]
     patterns = ", ".join(" ".join(operand) for _ in (*forecasts, a))
-    spec = f"{patterns} -> {' '.join(factors)}"
-    return Rule(spec, permutation_factors=(*operand, *factors))
+    return Rule(f"{patterns} -> {' '.join(factors)}", permutation_factors=(*operand, *factors))
 
 
 @builtin(_rule, static_argnames=("transform", "factors"))

@@ -8,7 +8,7 @@ from shardwise._reasons import because
 from shardwise.ops.fft.four_step import four_step
 from shardwise.ops.fft.local import local_fft
 from shardwise.ops.fft.moves import apply_move
-from shardwise.ops.fft.search import FourStep, LocalFft, Move, cheapest_steps
+from shardwise.ops.fft.search import FourStep, LocalFft, cheapest_steps
 from shardwise.ops.fft.transform import Transform
 from shardwise.shardings.specs import Spec, to_partition_spec
 
@@ -31,7 +31,8 @@ def transform_block(
         else:
             following = (s.dims for s in steps[index + 1 :] if isinstance(s, LocalFft))
             upcoming = _half_last(transform, next(following, (block.ndim - 1,)))
-            with because(_reason(step)):
+            before, after = to_partition_spec(step.source), to_partition_spec(step.target)
+            with because(f"the FFT goes from {before} to {after}"):
                 block = apply_move(block, step, innermost, upcoming)
             innermost = upcoming[-1]
     return block
@@ -50,11 +51,3 @@ def _transform_whole(block: jax.Array, transform: Transform, dims: tuple[int, ..
 
 def _half_last(transform: Transform, dims: tuple[int, ...]) -> list[int]:
     return sorted(dims, key=lambda dim: dim == transform.half)
-
-
-def _reason(move: Move) -> str:
-    before, after = (
-        to_partition_spec(tuple(kept + axes for kept, axes in zip(move.kept, moved, strict=True)))
-        for moved in (move.removed_axes, move.added_axes)
-    )
-    return f"the FFT goes from {before} to {after}"

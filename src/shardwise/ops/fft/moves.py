@@ -1,6 +1,5 @@
 """Moves mesh axes between the dimensions of a block, padding those that they do not divide."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -38,17 +37,14 @@ def split(block: jax.Array, position: int, count: int) -> jax.Array:
     """Makes one dimension into `count` equal pieces, with zeros at the end if need be."""
     size = block.shape[position]
     if size % count:
-        widths = [(0, -size % count * (p == position)) for p in range(block.ndim)]
-        block = jnp.pad(block, widths)
+        block = jnp.pad(block, [(0, -size % count * (p == position)) for p in range(block.ndim)])
     before, after = block.shape[:position], block.shape[position + 1 :]
     return block.reshape(*before, count, -(-size // count), *after)
 
 
 def merge(block: jax.Array, position: int, size: int) -> jax.Array:
     """Undoes `split`, for a dimension that had this size."""
-    before, after = block.shape[:position], block.shape[position + 2 :]
-    block = block.reshape(*before, math.prod(block.shape[position : position + 2]), *after)
-    return lax.slice_in_dim(block, 0, size, axis=position)
+    return lax.slice_in_dim(lax.collapse(block, position, position + 2), 0, size, axis=position)
 
 
 def _slice(block: jax.Array, move: Move) -> jax.Array:
@@ -99,7 +95,7 @@ def _unpack(
         block = merge(block, position, block.shape[position] * _TILE)
     for position, dim in enumerate(order):
         for count in reversed(range(len(move.removed_axes[dim]))):
-            remaining = move.kept[dim] + move.removed_axes[dim][:count]
+            remaining = move.target[dim] + move.removed_axes[dim][:count]
             block = merge(block, position + count, -(-move.shape[dim] // lax.axis_size(remaining)))
     return _transpose(block, order, range(block.ndim))
 

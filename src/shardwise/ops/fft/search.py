@@ -34,10 +34,11 @@ class FourStep(NamedTuple):
 class Move(NamedTuple):
     """A reshard in which each dimension loses trailing mesh axes, gains some, or is unchanged."""
 
+    source: Spec
+    target: Spec
     removed_axes: Spec
     added_axes: Spec
     shape: tuple[int, ...]  # of the whole array at this point, without padding
-    kept: Spec  # the leading axes of each dimension, which do not move
 
 
 FftStep = LocalFft | FourStep | Move
@@ -70,17 +71,11 @@ def cheapest_steps(
                 heapq.heappush(queue, entry)
 
 
-class _Search:
-    def __init__(
-        self, transform: Transform, source: Spec, target: Spec, axis_sizes: dict[str, int]
-    ) -> None:
-        self.transform, self.target, self.axis_sizes = transform, target, axis_sizes
-        self.target_axes = [axis for axes in target for axis in axes]
-        # How many leading axes of each dimension never move: a batch's that match the target.
-        self.fixed_counts = [
-            0 if dim in transform.dims else len(_shared_prefix(source[dim], target[dim]))
-            for dim in range(len(source))
-        ]
+class _Search(NamedTuple):
+    transform: Transform
+    source: Spec
+    target: Spec
+    axis_sizes: dict[str, int]
 
     def options(self, state: _State) -> Iterator[tuple[FftStep, _State, float]]:
         """Each step that can come next, with the state that it leads to and its cost."""
@@ -102,13 +97,10 @@ class _Search:
             if removed and added and set(removed) != set(added):
                 continue
             step_cost = self._cost(state, moved, removed) if removed else 0
-            if not added and set(removed).intersection(self.target_axes):
+            if not added and set(removed).intersection(sum(self.target, ())):
                 step_cost *= _LAST_RESORT
-            yield (
-                Move(removed_axes, added_axes, self._shape(pending), kept),
-                _State(moved, pending),
-                step_cost,
-            )
+            move = Move(spec, moved, removed_axes, added_axes, self._shape(pending))
+            yield move, _State(moved, pending), step_cost
 
     def _ready(self, state: _State) -> tuple[int, ...]:
         """The pending dimensions that are not split. An inverse does `transform.half` last."""
@@ -134,16 +126,18 @@ class _Search:
             more = target[: len(axes) + 1]
             if dim not in state.pending and more[:-1] == axes and placed.isdisjoint(more[-1:]):
                 yield _replaced(spec, dim, more)
-        prefixes = (
-            [axes[:n] for n in range(fixed, len(axes) + 1)]
-            for axes, fixed in zip(spec, self.fixed_counts, strict=True)
-        )
+        prefixes = []
+        for dim, axes in enumerate(spec):
+            # A batch dimension keeps the leading axes that match the target's.
+            matching = _shared_prefix(self.source[dim], self.target[dim])
+            fewest = 0 if dim in self.transform.dims else len(matching)
+            prefixes.append([axes[:n] for n in range(fewest, len(axes) + 1)])
         for kept in itertools.product(*prefixes):
             yield kept
             freed = placed.difference(*kept)
             for dim, axes in enumerate(spec):
                 # Only trailing axes can be removed later, so the target's axes go first.
-                order = dict.fromkeys((*self.target[dim], *self.target_axes, *self.axis_sizes))
+                order = dict.fromkeys((*self.target[dim], *sum(self.target, ()), *self.axis_sizes))
                 if kept[dim] == axes:
                     yield _replaced(kept, dim, (*axes, *(a for a in order if a in freed)))
 
@@ -163,10 +157,8 @@ class _Search:
         return tuple(old if dim in pending else new for dim, (old, new) in enumerate(sizes))
 
     def _is_real(self, pending: tuple[int, ...]) -> bool:
-        transform = self.transform
-        return transform.half is not None and pending == (
-            () if transform.inverse else transform.dims
-        )
+        pending_while_real = () if self.transform.inverse else self.transform.dims
+        return self.transform.half is not None and pending == pending_while_real
 
 
 def _shared_prefix(first: Axes, second: Axes) -> Axes:
