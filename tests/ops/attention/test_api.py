@@ -155,6 +155,22 @@ def test_inside_shard_map():
     assert_close(run(mapped, place(arrays, mesh, spec))[0], expected(arrays, is_causal=True))
 
 
+def test_a_second_derivative_inside_a_partly_manual_shard_map():
+    mesh, q, ids = make_mesh(AxisType.Explicit, x=2, y=4), random(2, 16, 3, 8), np.arange(16) // 7
+
+    def attend(q):
+        return sw.dot_product_attention(q, q, q, segment_ids=jnp.broadcast_to(ids, q.shape[:2]))
+
+    def second(f):
+        first = jax.grad(lambda q: jnp.sin(f(q)).sum())
+        return jax.jit(jax.grad(lambda q: (first(q) ** 2).sum()))
+
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    with jax.set_mesh(mesh):
+        found = second(mapped)(put(q, mesh, P("x", "y")))
+    assert_close(found, second(attend)(q), 1e-4)
+
+
 def test_query_key_and_value_may_be_sharded_differently(mesh):
     arrays = operands(heads=8, key_heads=4, bias=random(QUERIES, KEYS))
     specs = {"value": P(None, "x", "y"), "bias": P("x", "y")}

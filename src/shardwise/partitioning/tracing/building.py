@@ -103,10 +103,8 @@ def build(
 def trace_whole(
     name: str, tree_kernel: TreeKernel, given: Types, context: CallContext
 ) -> TracedKernel:
-    kernel = on_key_data(tree_kernel, given)
-    with context.for_tracing():
-        trace = jax.make_jaxpr(partial(kernel, {}), axis_env=context.named_axes, return_shape=True)
-        closed, returned = trace(tuple(map(type_of_operand, given)))
+    kernel, types = on_key_data(tree_kernel, given), list(map(type_of_operand, given))
+    closed, returned = context.make_jaxpr(partial(kernel, {}), types, {})
     whole = Trace(closed)
     if whole.closes_over_tracer:
         raise TypeError(

@@ -1,14 +1,16 @@
 """The ambient state under which a kernel is traced."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh
 
 from shardwise import _compat
+from shardwise.shardings.specs import AxisSizes
 
 T = TypeVar("T")
 
@@ -38,14 +40,11 @@ class CallContext(NamedTuple):
     """The context of an op's call. Its kernel may be traced after those `with` blocks end."""
 
     settings: tuple[object, ...]
-    mesh: AbstractMesh  # that of an enclosing shard_map, or else NO_MESH
     named_axes: tuple[tuple[Hashable, int], ...]  # of enclosing shard_maps and vmaps
 
     @classmethod
     def current(cls) -> "CallContext":
-        mesh = jax.sharding.get_abstract_mesh()
-        settings = tuple(setting.value for setting in _SETTINGS)
-        return cls(settings, mesh if mesh.manual_axes else NO_MESH, _compat.named_axes())
+        return cls(tuple(setting.value for setting in _SETTINGS), _compat.named_axes())
 
     @contextmanager
     def with_settings(self) -> Iterator[None]:
@@ -56,16 +55,22 @@ class CallContext(NamedTuple):
                 stack.enter_context(setting(value))
             yield
 
-    @contextmanager
-    def for_tracing(self, mesh: AbstractMesh = NO_MESH) -> Iterator[None]:
-        """`with_settings`, under `mesh` alone.
+    def make_jaxpr(
+        self,
+        function: Callable[[Sequence[jax.Array]], object],
+        types: Sequence[jax.ShapeDtypeStruct],
+        axis_sizes: AxisSizes,
+        mesh: AbstractMesh = NO_MESH,
+    ) -> tuple[ClosedJaxpr, Any]:
+        """Traces `function` on a list of arrays. Returns the jaxpr and the types of the results.
 
-        A user's kernel gets none, or it would get into the types of the constants that a library
+        A kernel gets no `mesh`, or that would get into the types of the constants that a library
         such as diffrax makes while it traces.
         """
+        axis_env = list(dict([*self.named_axes, *axis_sizes.items()]).items())
         abstract = jax.sharding.use_abstract_mesh(mesh)
         with self.with_settings(), _compat.without_concrete_mesh(), abstract:
-            yield
+            return jax.make_jaxpr(function, axis_env=axis_env, return_shape=True)(list(types))
 
 
 def without_trace_caches() -> AbstractContextManager[None]:

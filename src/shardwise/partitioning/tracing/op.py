@@ -26,7 +26,7 @@ from jax.sharding import AbstractMesh
 from shardwise._messages import shorten
 from shardwise.partitioning.planning.halos import exchanges
 from shardwise.partitioning.rule.binding import misfit_of_blocks
-from shardwise.partitioning.rule.signature import Assignment, Shape, Signature
+from shardwise.partitioning.rule.signature import Assignment, Signature
 from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.context import NO_MESH, CallContext, without_trace_caches
 from shardwise.partitioning.tracing.fingerprint import Fingerprint, Trace
@@ -195,26 +195,13 @@ class Op:
         if self.source and self.source[0].has_rules:
             self._as_at_the_call(self._transform(self.source[0].whole, WHOLE))
 
-    def make_jaxpr(
-        self,
-        function: Callable[..., Arrays],
-        shapes: Sequence[Shape],
-        mesh: AbstractMesh,
-        sees_mesh: bool = True,
-    ) -> ClosedJaxpr:
-        """Traces `function` on blocks of the operands, in the context of the call."""
-        blocks = [x.update(shape=s) for x, s in zip(self.operand_types, shapes, strict=True)]
-        axes = dict(self.context.named_axes) | dict(mesh.shape)
-        mesh = mesh if mesh.manual_axes else self.context.mesh
-        with self.context.for_tracing(mesh if sees_mesh else NO_MESH):
-            return jax.make_jaxpr(function, axis_env=list(axes.items()))(*blocks)
-
     def run(self, kernel: Kernel, split: Split) -> ClosedJaxpr:
         """Traces `kernel` on the blocks that `split` gives."""
-        axes, mesh = split.assignment, split.mesh
-        shapes = [operand.kernel_shape(axes, mesh.shape) for operand in self.signature.operands]
+        axes, sizes = split.assignment, split.mesh.shape
+        shapes = [operand.kernel_shape(axes, sizes) for operand in self.signature.operands]
+        blocks = [x.update(shape=s) for x, s in zip(self.operand_types, shapes, strict=True)]
         try:
-            return self.make_jaxpr(lambda *xs: kernel(axes, xs), shapes, mesh, self.is_builtin)
+            return self.context.make_jaxpr(partial(kernel, axes), blocks, sizes)[0]
         except Exception as error:
             text = ", ".join(f"{factor} over {over}" for factor, over in axes.items())
             error.add_note(

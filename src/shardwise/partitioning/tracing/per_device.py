@@ -21,11 +21,12 @@ from shardwise._reasons import because
 from shardwise.partitioning.planning.plan import Plan, Transfer, make_plan
 from shardwise.partitioning.rule.signature import Assignment, Factor, Signature, declared_name
 from shardwise.partitioning.tracing.collectives import permute_in_mesh_order, reshard
+from shardwise.partitioning.tracing.context import NO_MESH
 from shardwise.partitioning.tracing.dependencies import dependencies
 from shardwise.partitioning.tracing.fingerprint import Trace
 from shardwise.partitioning.tracing.halos import fold, pad
 from shardwise.partitioning.tracing.jaxprs import calls_host, edited, evaluate, primitives_by_axis
-from shardwise.partitioning.tracing.op import WHOLE, Op, Split
+from shardwise.partitioning.tracing.op import WHOLE, Arrays, Op, Split
 from shardwise.partitioning.tracing.reductions import all_reduce
 from shardwise.shardings.specs import Spec, block_shape, to_partition_spec
 
@@ -128,20 +129,21 @@ def per_device(
         reason = f"{op.name}: {transfer.name} adds to its neighbours its halo of "
         return move(fold(block, transfer.exchanges, reason), transfer)
 
-    def on_blocks(*blocks: jax.Array) -> Sequence[jax.Array]:
+    def on_blocks(blocks: Arrays) -> Arrays:
         results = evaluate(kernel, list(map(before_kernel, blocks, plan.operands)))
         moved = map(after_kernel, results, plan.results)
         return list(map(_compat.with_weak_type_of, moved, op.result_types))
 
-    def without_dead_code(*blocks: jax.Array) -> Sequence[jax.Array]:
+    def without_dead_code(blocks: Arrays) -> Arrays:
         # A derivative traces the whole forward pass, collectives included, and may need none of it.
-        closed = jax.make_jaxpr(on_blocks)(*blocks)
+        closed = jax.make_jaxpr(on_blocks)(blocks)
         live, _ = dce_jaxpr(closed.jaxpr, [True] * len(plan.results), instantiate=True)
         return jax.core.eval_jaxpr(live, closed.consts, *blocks)
 
     pairs = zip(op.operand_types, shardings.in_specs, strict=True)
-    shapes = [block_shape(type_.shape, spec, mesh.shape) for type_, spec in pairs]
-    closed = op.make_jaxpr(without_dead_code, shapes, mesh)
+    blocks = [x.update(shape=block_shape(x.shape, spec, mesh.shape)) for x, spec in pairs]
+    region = mesh if mesh.manual_axes else NO_MESH
+    closed, _ = op.context.make_jaxpr(without_dead_code, blocks, mesh.shape, region)
     return edited(closed, functools.partial(permute_in_mesh_order, axis_sizes=mesh.shape))
 
 
