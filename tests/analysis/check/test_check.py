@@ -234,16 +234,16 @@ def test_rounding_is_not_a_fault(dtype):
 )
 def test_the_tolerance_hides_no_fault(compute, spoil):
     x = random(64)
-    expected = Expected(lambda operands: compute(*operands), [x])
+    expected = Expected(lambda operands: {"result": compute(*operands)}, [x])
     assert expected.difference([compute(x)]) is None
     assert expected.difference([spoil(compute(x))])
 
 
-def test_the_budget_covers_attention():
+def test_the_budget_covers_attention(auto):
     shapes = ((8, 16, 24, 32), (8, 40, 4, 32), (8, 40, 4, 32), (8, 16, 24, 32))
-    chosen = cases.choose([cases.ShapesOnMesh(shapes, 3, (("x", 2), ("y", 4)), allows_uneven=True)])
+    chosen = cases.choose(cases.Setup(shapes, 3, auto))
     assert len(set(chosen)) == len(chosen) == cases.BUDGET == 64
-    splits = [set(case.splits) for case in chosen]
+    splits = [set(dict(case.splits)) for case in chosen]
     for dim in range(4):
         assert all({(operand, dim)} in splits for operand in range(3))
     for dim in (0, 2, 3):
@@ -450,12 +450,10 @@ def test_a_fault_that_shows_only_where_one_axis_splits_two_factors(line, batch, 
         ([(8, 24, 16, 32), (8, 40, 4, 32), (8, 40, 4, 56)], {(0, 2), (1, 1), (2, 1)}),
     ],
 )
-def test_the_budget_covers_two_factors_on_one_axis(shapes, dims):
-    setup = cases.ShapesOnMesh((*shapes, shapes[0]), len(shapes), (("x", 2), ("y", 4)), True)
-    assert any(
-        set(case.splits) == dims and len(set(case.splits.values())) == 1 and not case.is_uneven
-        for case in cases.choose([setup])
-    )
+def test_the_budget_covers_two_factors_on_one_axis(auto, shapes, dims):
+    chosen = cases.choose(cases.Setup((*shapes, shapes[0]), len(shapes), auto))
+    even = [dict(case.splits) for case in chosen if not case.padding]
+    assert any(set(splits) == dims and len(set(splits.values())) == 1 for splits in even)
 
 
 @pytest.mark.parametrize("operand_dtype", [np.float32, jnp.bfloat16])
@@ -468,7 +466,7 @@ def test_small_values_are_allowed_the_rounding_of_their_terms(operand_dtype, sha
     for seed in range(trials):
         x = random(shape[0], 32, dtype=operand_dtype, seed=2 * seed)
         w = random(32, shape[1], dtype=operand_dtype, seed=2 * seed + 1)
-        expected = Expected(lambda operands: matmul(*operands, 1), [x, w])
+        expected = Expected(lambda operands: {"result": matmul(*operands, 1)}, [x, w])
         assert expected.difference([matmul(x, w, 8)]) is None
 
 

@@ -2,26 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 from jax.sharding import Mesh
 
-from shardwise.analysis.check.case_runner import CaseRunner, Reference, mesh_text, result_or_error
-from shardwise.analysis.check.cases import Case, ShapesOnMesh, a_few, choose, unsplit
-from shardwise.analysis.check.function_under_test import (
-    FunctionUnderTest,
-    GradientUnderTest,
-)
-from shardwise.analysis.check.inspection import may_not_end, tile_warnings
+from shardwise.analysis.check.case_runner import CaseRunner, mesh_text, result_or_error
+from shardwise.analysis.check.cases import Case, Setup, a_few, choose
+from shardwise.analysis.check.dtypes import is_narrow
+from shardwise.analysis.check.function_under_test import FunctionUnderTest, bind
+from shardwise.analysis.check.inspection import may_not_end, tile_warnings, trace
 from shardwise.analysis.check.meshes import Meshes, choose_meshes
-from shardwise.analysis.check.precision import is_narrow
 
 
 def check(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., object],
+    *args: object,
     mesh: Mesh | None = None,
-    reference: Callable[..., Any] | None = None,
+    reference: Callable[..., object] | None = None,
     grad: bool = False,
 ) -> None:
     """Runs `fn(*args)` under many shardings, and raises if any disagrees with one device.
@@ -88,42 +85,37 @@ def check(
           x  float32[8, 16]  P(None, 'x')
         ...
     """
-    function = FunctionUnderTest(fn, args)
+    function = bind(fn, args, reference)
     meshes = choose_meshes(mesh, args, [size for x in function.types for size in x.shape])
     if grad:
-        gradient = GradientUnderTest(fn, args)
-        function.name = f"The value of {gradient.function_name}"
-    runner, cases = _check(function, reference, meshes)
-    main = runner.meshes[cases[0].setup]
-    if not may_not_end(function, main, cases[0]):
+        gradient = function.with_gradients()
+        function = replace(function, name=f"The value of {gradient.name}")
+    runner, cases = _check(function, meshes)
+    jaxpr = trace(function, cases[0])
+    if not may_not_end(jaxpr):
         runner.raise_for_probes(cases)
     if grad:
-        _check(gradient, reference, meshes)
-    # `tile_warnings` traces `fn` on unsplit operands, which a `shard_map` in `fn` may refuse.
-    texts = result_or_error(tile_warnings, function, [main, *meshes.uneven])
-    if not isinstance(texts, Exception):
-        for text in texts:
-            warnings.warn(text, stacklevel=2)
+        _check(gradient, meshes)
+    for text in sorted(set(tile_warnings(jaxpr, [cases[0].setup.mesh, *meshes.uneven]))):
+        warnings.warn(text, stacklevel=2)
 
 
-def _check(
-    function: FunctionUnderTest, reference: Reference, meshes: Meshes
-) -> tuple[CaseRunner, list[Case]]:
+def _check(function: FunctionUnderTest, meshes: Meshes) -> tuple[CaseRunner, list[Case]]:
     """Returns the runner with the tightest tolerance, and the cases that ran."""
-    runner = CaseRunner(function, reference, meshes)
+    runner = CaseRunner(function, meshes.main[0])
 
     # A function that is tied to one mesh cannot run on another, and is not wrong for that.
-    def usable(meshes: Sequence[Mesh]) -> list[ShapesOnMesh]:
-        return [s for s in map(runner.setup, meshes) if not runner.fails(unsplit(s))]
+    def usable(meshes: Sequence[Mesh]) -> list[Setup]:
+        return [setup for setup in map(runner.setup, meshes) if not runner.failure(setup.case({}))]
 
     main, *larger = usable(meshes.main) or [runner.setup(meshes.main[0])]
-    cases = choose([main, *usable(meshes.uneven)])
+    cases = choose(main, *usable(meshes.uneven))
     further = [case for setup in usable(meshes.fitted) + larger for case in a_few(setup)]
-    runner.raise_for_simplest(cases + further, runner.is_wrong)
-    runner.raise_for_simplest(cases, runner.fails)
+    runner.raise_for_simplest(cases + further, runner.wrong_value)
+    runner.raise_for_simplest(cases, runner.failure)
 
     ran = [case for case in cases + further if runner.outcome(case) is None]
-    if not any(array < main.n_operands for case in ran for array, _ in case.splits):
+    if not any(array < main.n_operands for case in ran for (array, _), _ in case.splits):
         refusals = (e for e in map(runner.outcome, cases) if isinstance(e, Exception))
         raise ValueError(
             f"check tested nothing: it could not split any array of shapes "
@@ -131,26 +123,25 @@ def _check(
             "whose sizes the mesh divides; or, if JAX's types refuse every split, an Auto mesh."
         ) from next(refusals, None)
 
-    for variant in _more_precise_variants(runner, reference):
-        precise = result_or_error(CaseRunner, *variant, meshes, "highest")
-        if isinstance(precise, CaseRunner) and precise.outcome(unsplit(main)) is None:
-            precise.raise_for_simplest(ran, precise.is_wrong)
+    for variant in _more_precise_variants(runner):
+        precise = result_or_error(CaseRunner, variant, meshes.main[0], "highest")
+        if isinstance(precise, CaseRunner) and precise.outcome(main.case({})) is None:
+            precise.raise_for_simplest(ran, precise.wrong_value)
             return precise, [case for case in ran if precise.outcome(case) is None]
     return runner, ran
 
 
-def _more_precise_variants(
-    runner: CaseRunner, reference: Reference
-) -> Iterator[tuple[FunctionUnderTest, Reference]]:
+def _more_precise_variants(runner: CaseRunner) -> Iterator[FunctionUnderTest]:
     """Ways to run the cases again with a tighter tolerance, the best first.
 
     Float32 operands round less. A reference's program cannot be read, so against a reference every
     narrow dtype is taken to round, and against the function itself only those that do.
     """
-    function, results = runner.function, runner.expected.results
-    if function.has_narrow_operand:
-        yield function.widened(), None
-        if reference:
-            yield function.widened(), reference
-    if reference and (function.has_narrow_operand or any(is_narrow(x.dtype) for x in results)):
-        yield function, None
+    function, alone = runner.function, replace(runner.function, reference=None)
+    if any(is_narrow(x.dtype) for x in function.operands):
+        yield alone.widened()
+        if function.reference:
+            yield function.widened()
+    arrays = function.operands + runner.expected.results
+    if function.reference and any(is_narrow(x.dtype) for x in arrays):
+        yield alone

@@ -1,29 +1,23 @@
 """Runs cases against one device, and reports the simplest that is wrong."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from shardwise.analysis.check.cases import Case, ShapesOnMesh
-from shardwise.analysis.check.comparison import Expected
-from shardwise.analysis.check.function_under_test import (
-    PADDING_VALUES,
-    FunctionUnderTest,
-    Run,
-)
-from shardwise.analysis.check.inspection import halo_advice
-from shardwise.analysis.check.meshes import Meshes
-from shardwise.analysis.check.precision import eps
-from shardwise.analysis.check.probes import Probe, Verdict, may_drop_nan, probes
+from shardwise.analysis.check.cases import Case, Setup
+from shardwise.analysis.check.comparison import Arrays, Expected
+from shardwise.analysis.check.compilation import CompiledCase
+from shardwise.analysis.check.dtypes import as_double
+from shardwise.analysis.check.function_under_test import FunctionUnderTest
+from shardwise.analysis.check.inspection import halo_advice, trace
+from shardwise.analysis.check.probes import Probe, probes
 from shardwise.shardings.specs import to_partition_spec
 
 Outcome = str | Exception | None  # what is wrong, why it failed to run, or None if it is right
-Reference = Callable[..., Any] | None
 T = TypeVar("T")
 
 # JAX raises these refusals of a sharding on Explicit axes as plain built-in exceptions.
@@ -37,88 +31,111 @@ _REFUSALS = (
 class CaseRunner:
     """Compiles cases, each at most once, and compares their results with the expected ones.
 
-    `precision` is that of matmuls, which accelerators compute in fewer bits by default.
+    Args:
+        mesh: Its first device computes the expected results.
+        precision: That of matmuls, which accelerators compute in fewer bits by default.
     """
 
-    def __init__(
-        self,
-        function: FunctionUnderTest,
-        reference: Reference,
-        meshes: Meshes,
-        precision: str | None = None,
-    ):
-        self.function, self._has_reference = function, reference is not None
+    def __init__(self, function: FunctionUnderTest, mesh: Mesh, precision: str | None = None):
+        self.function = function
         self._precision = precision or jax.default_matmul_precision.value
-        self.expected = _expected(function, reference, meshes.main[0], self._precision)
-        self.meshes = {self.setup(mesh): mesh for mesh in itertools.chain(*meshes)}
-        self._compiled = functools.cache(self._compile)
+        self.expected = self._on_one_device(mesh)
+        self._compiled: dict[Case, CompiledCase] = {}
         self.outcome = functools.cache(functools.partial(result_or_error, self._difference))
 
-    def setup(self, mesh: Mesh) -> ShapesOnMesh:
-        is_auto = not mesh.explicit_axes
-        shapes = tuple(x.shape for x in self.function.types)
-        shapes += tuple(x.shape for x in self.expected.results if is_auto)
-        return ShapesOnMesh(shapes, len(self.function.types), tuple(mesh.shape.items()), is_auto)
+    def setup(self, mesh: Mesh) -> Setup:
+        shapes = [x.shape for x in self.function.types]
+        results = [] if mesh.explicit_axes else [y.shape for y in self.expected.results]
+        return Setup((*shapes, *results), len(shapes), mesh)
 
-    def is_wrong(self, case: Case) -> bool:
-        return isinstance(self.outcome(case), str)
+    def wrong_value(self, case: Case, probe: Probe | None = None) -> str | None:
+        outcome = self.outcome(case, probe) if probe else self.outcome(case)
+        return outcome if isinstance(outcome, str) else None
 
-    def fails(self, case: Case) -> bool:
+    def failure(self, case: Case) -> Exception | None:
+        """The case's error, unless JAX's types refused the sharding. That is no fault of the op."""
         error = self.outcome(case)
-        return isinstance(error, Exception) and not _is_refusal(error, self.meshes[case.setup])
+        is_refusal = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
+        is_refusal |= any(text in str(error) for text in _REFUSALS)
+        if isinstance(error, Exception) and not (is_refusal and case.setup.mesh.explicit_axes):
+            return error
+        return None
 
-    def raise_for_simplest(self, cases: Sequence[Case], is_bad: Callable[[Case], bool]) -> None:
-        if bad := _simplest(cases, is_bad):
-            self._raise(bad, self.outcome(bad))
+    def raise_for_simplest(self, cases: Sequence[Case], fault: Callable[[Case], Outcome]) -> None:
+        if bad := next(filter(fault, cases), None):
+            while simpler := next(filter(fault, bad.simpler()), None):
+                bad = simpler
+            outcome = fault(bad)
+            cause = outcome if isinstance(outcome, Exception) else None
+            raise AssertionError(self._message(bad, outcome)) from cause
 
     @np.errstate(all="ignore")
     def raise_for_probes(self, cases: Sequence[Case]) -> None:
-        for probe in probes(self.function.operands):
-            verdict = result_or_error(self._verdict, probe)
-            if isinstance(verdict, Exception):  # the probe is outside the function's domain
-                continue
-            difference = functools.partial(result_or_error, self._on_probe, probe, verdict)
-            if self._has_reference and difference(cases[0]):  # they part ways before any split
-                continue
-            if bad := _simplest(cases, lambda case: isinstance(difference(case), str)):  # noqa: B023
-                which = "The float operands were"
-                if probe.nan_in is not None:
-                    which = f"{self.function.operand_names[probe.nan_in]} was"
-                self._raise(bad, f"{difference(bad)}\n{which} {probe.description} to show this.")
+        for probe in probes(self.expected, self.function.operand_names):
+            # A reference may part ways with the function before any split.
+            if not (self.function.reference and self.outcome(cases[0], probe)):
+                self.raise_for_simplest(cases, functools.partial(self.wrong_value, probe=probe))
 
-    def _compile(self, case: Case) -> tuple[Run, str]:
-        with jax.default_matmul_precision(self._precision):
-            return self.function.compile(case, self.meshes[case.setup])
+    def _difference(self, case: Case, probe: Probe | None = None) -> str | None:
+        if case not in self._compiled:
+            with jax.default_matmul_precision(self._precision):
+                self._compiled[case] = CompiledCase(self.function, case)
+        compiled, expected = self._compiled[case], probe or self.expected
+        differences = (
+            expected.difference(y, compiled.hlo) for y in compiled.run(expected.operands)
+        )
+        return next(filter(None, differences), None)
 
-    def _difference(self, case: Case) -> str | None:
-        run, hlo = self._compiled(case)
-        paddings = PADDING_VALUES if case.is_uneven else PADDING_VALUES[:1]
-        runs = (run(self.function.operands, values) for values in paddings)
-        return next(filter(None, (self.expected.difference(each, hlo) for each in runs)), None)
+    def _on_one_device(self, mesh: Mesh) -> Expected:
+        function, reference = self.function, self.function.reference
+        device = mesh.devices[(slice(1),) * mesh.devices.ndim]
+        one_device = None if reference else Mesh(device, mesh.axis_names, mesh.axis_types)
+        jitted = jax.jit(function.call)
 
-    def _verdict(self, probe: Probe) -> Verdict:
-        dtypes = [x.dtype for x in self.function.types] + [y.dtype for y in self.expected.results]
-        relative = max(map(eps, dtypes)) ** 0.6
-        return Verdict(probe, self.function.operands, self.expected.results_for, relative)
+        def run(fn: Callable[..., T], operands: Arrays) -> T:
+            with jax.set_mesh(one_device), jax.default_matmul_precision(self._precision):
+                return fn(jax.device_put(operands, None))
 
-    def _on_probe(self, probe: Probe, verdict: Verdict, case: Case) -> str | None:
-        run, hlo = self._compiled(case)
-        found = verdict.difference(self.expected.names, run(probe.operands, PADDING_VALUES[0]))
-        return None if found and probe.nan_in is not None and may_drop_nan(hlo) else found
+        try:
+            program = None if reference else run(jitted.lower, function.operands).as_text()
+            compute = functools.partial(run, reference or jitted)
+            dtypes = [x.dtype for x in function.types]
+            expected = Expected(compute, function.operands, program, dtypes)
+        except Exception as error:
+            error.add_note(
+                "This came from the run on one device, with which check compares the others. If "
+                "the function cannot run on one device, pass reference=..., a function that can."
+            )
+            raise
+        if not any(np.isfinite(as_double(result)).any() for result in expected.results):
+            raise ValueError(
+                "check has nothing to compare: on one device, no result holds a finite value. Pass "
+                "arguments for which the function returns numbers."
+            )
+        return expected
 
-    def _raise(self, bad: Case, outcome: Outcome) -> NoReturn:
-        message = _message(self.function, self.expected, bad, outcome)
-        if isinstance(outcome, str):
-            advice = result_or_error(halo_advice, self.function, self.meshes[bad.setup])
-            message += advice if isinstance(advice, str) else ""
-        raise AssertionError(message) from (outcome if isinstance(outcome, Exception) else None)
-
-
-def _simplest(cases: Sequence[Case], is_bad: Callable[[Case], bool]) -> Case | None:
-    bad = next(filter(is_bad, cases), None)
-    while bad and (simpler := next(filter(is_bad, bad.simpler()), None)):
-        bad = simpler
-    return bad
+    def _message(self, case: Case, outcome: Outcome) -> str:
+        function, is_wrong = self.function, isinstance(outcome, str)
+        names = function.operand_names + self.expected.names
+        results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.expected.results]
+        arrays = zip(names, function.types + results, case.specs, strict=False)
+        rows = [
+            (name, f"{array.dtype}{list(array.shape)}", to_partition_spec(spec))
+            for index, (name, array, spec) in enumerate(arrays)
+            if index < len(function.operands) or any(spec)
+        ]
+        widths = [max((len(str(row[column])) for row in rows), default=0) for column in (0, 1)]
+        verb = "is wrong" if is_wrong else "fails"
+        lines = [f"{_subject(function, outcome)} {verb} on a mesh of {mesh_text(case.setup)} with"]
+        lines += [f"  {name:<{widths[0]}}  {type_:<{widths[1]}}  {p}" for name, type_, p in rows]
+        lines.append(str(outcome) if is_wrong else _error_summary(outcome))
+        if case.padding:
+            lines.append("The split is uneven, so blocks are padded. Padding may hold anything.")
+        if function.is_widened:
+            lines.append("The operands were widened to float32, since rounding had hidden this.")
+        if is_wrong:
+            lines += dict.fromkeys(halo_advice(trace(function, case)))
+        return "\n".join(lines)
 
 
 def result_or_error(fn: Callable[..., T], *args: object) -> T | Exception:
@@ -128,70 +145,23 @@ def result_or_error(fn: Callable[..., T], *args: object) -> T | Exception:
         return error
 
 
-def _expected(
-    function: FunctionUnderTest, reference: Reference, mesh: Mesh, precision: str | None
-) -> Expected:
-    device = mesh.devices[(slice(1),) * mesh.devices.ndim]
-    one_device = None if reference else Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
-    call = functools.partial(function.call, reference or function.fn)
-    jitted = jax.jit(call)
-
-    def on_one_device(fn: Callable[..., T], operands: Sequence[np.ndarray]) -> T:
-        with jax.set_mesh(one_device), jax.default_matmul_precision(precision):
-            return fn(jax.device_put(operands, None))
-
-    def run() -> Expected:
-        program = None if reference else on_one_device(jitted.lower, function.operands).as_text()
-        compute = functools.partial(on_one_device, call if reference else jitted)
-        dtypes = [x.dtype for x in function.types]
-        return Expected(compute, function.operands, program, dtypes, function.result_name)
-
-    expected = result_or_error(run)
-    if isinstance(expected, Exception):
-        expected.add_note(
-            "This came from the run on one device, with which check compares the others. If the "
-            "function cannot run on one device, pass reference=..., a function that can."
-        )
-        raise expected
-    if not expected.is_informative:
-        raise ValueError(
-            "check has nothing to compare: on one device, no result holds a finite value. Pass "
-            "arguments for which the function returns numbers."
-        )
-    return expected
+def mesh_text(setup: Setup) -> str:
+    return ", ".join(f"{name}={size}" for name, size in setup.mesh.shape.items())
 
 
-def _is_refusal(error: Exception, mesh: Mesh) -> bool:
-    """On Explicit axes JAX rejects many shardings while tracing. That is no fault of the op."""
-    by_type = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
-    return bool(mesh.explicit_axes) and (by_type or any(text in str(error) for text in _REFUSALS))
+def _subject(function: FunctionUnderTest, outcome: Outcome) -> str:
+    """What a verdict says is wrong, given the difference found or the error raised."""
+    if function.primal is None:
+        return function.name
+    if not isinstance(outcome, str):
+        return f"The gradient of {function.name}"
+    for name in function.operand_names:
+        if outcome.startswith(f"grad({name})"):
+            return f"The gradient of {function.name} with respect to {name}"
+    return f"Under grad, the value of {function.name}"
 
 
-def mesh_text(setup: ShapesOnMesh) -> str:
-    return ", ".join(f"{name}={size}" for name, size in setup.mesh)
-
-
-def _message(function: FunctionUnderTest, expected: Expected, case: Case, outcome: Outcome) -> str:
-    names = function.operand_names + expected.names
-    arrays = function.types + [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in expected.results]
-    rows = [
-        (name, f"{array.dtype}{list(array.shape)}", to_partition_spec(spec))
-        for index, (name, array, spec) in enumerate(zip(names, arrays, case.specs, strict=False))
-        if index < len(function.operands) or any(spec)
-    ]
-    widths = [max((len(str(row[column])) for row in rows), default=0) for column in (0, 1)]
-    verb = "is wrong" if isinstance(outcome, str) else "fails"
-    lines = [f"{function.subject(outcome)} {verb} on a mesh of {mesh_text(case.setup)} with"]
-    lines += [f"  {name:<{widths[0]}}  {type_:<{widths[1]}}  {spec}" for name, type_, spec in rows]
-    lines.append(outcome if isinstance(outcome, str) else _error_summary(outcome))
-    if case.is_uneven:
-        lines.append("The split is uneven, so blocks are padded. Padding may hold anything.")
-    if function.is_widened:
-        lines.append("The operands were widened to float32, since rounding had hidden this.")
-    return "\n".join(lines)
-
-
-def _error_summary(error: Exception | None) -> str:
+def _error_summary(error: object) -> str:
     """The error in one line. XLA wraps one from a callback in the callback's whole traceback."""
     lines = str(error).strip().splitlines() or [""]
     if "Traceback" not in lines[0]:

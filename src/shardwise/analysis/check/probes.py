@@ -4,19 +4,14 @@ Large ones pass a threshold, zeros leave only a constant that each device adds, 
 a guard. They may lie outside the function's domain, so they are compared leniently.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from shardwise.analysis.check.comparison import as_double, first_wrong_value
-from shardwise.analysis.check.precision import eps
+from shardwise.analysis.check.comparison import Arrays, Expected, first_wrong_value
+from shardwise.analysis.check.dtypes import as_double, eps, magnitudes, with_values
 from shardwise.analysis.explain.hlo import Module
-
-Arrays = Sequence[np.ndarray]
-Compute = Callable[[Arrays], Arrays]  # from the operands to the results on one device
 
 _SCALES = (2**8, 2**20)
 _MOST_NANS = 4  # operands that get one, in turn
@@ -24,89 +19,86 @@ _STEPS = 8
 _NOISE_MARGIN = 4
 
 
-class Probe(NamedTuple):
-    description: str
-    operands: Arrays
-    nan_in: int | None = None  # the operand that has the NaN
-
-
-def probes(operands: Arrays) -> Iterator[Probe]:
-    floats = [i for i, x in enumerate(operands) if eps(x.dtype) and x.size]
-    for scale in _SCALES if floats else ():
-        yield Probe(f"multiplied by {scale:,}", [_times(x, scale) for x in operands])
-    if floats:
-        yield Probe("set to zero", [np.zeros_like(x) if eps(x.dtype) else x for x in operands])
-    for index in sorted(floats, key=lambda i: -operands[i].size)[:_MOST_NANS]:
-        spoiled = operands[index].copy()
-        spoiled.flat[spoiled.size // 3] = np.nan
-        yield Probe("given one NaN", [*operands[:index], spoiled, *operands[index + 1 :]], index)
-
-
-def may_drop_nan(hlo: str) -> bool:
-    """XLA's all-reduce of floats by a maximum or a minimum does, which is no fault of a rule."""
-    module = Module(hlo)
-    return any(
-        module.roots[step.called[0]].opcode in ("maximum", "minimum")
-        for step in itertools.chain(*module.computations.values())
-        if step.opcode.startswith("all-reduce") and step.called and "f" in step.shape
-    )
-
-
-class Verdict:
-    """What a probe must give. Only values that are finite on both sides are compared.
+class Probe:
+    """Other operands, and their right results. Only values finite on both sides are compared.
 
     How far a NaN or an overflow spreads depends on the order of the arithmetic. Integer results
     are left out too, since several indices are right at a tie.
 
     Args:
-        original: The caller's operands.
-        relative: The error allowed, as a share of a result's largest value.
+        expected: The results for the caller's operands.
+        description: How `operands` differ from those.
     """
 
-    def __init__(self, probe: Probe, original: Arrays, compute: Compute, relative: float):
-        self._results = compute(probe.operands)
-        noises = zip(self._results, _noise(probe, original, compute, relative), strict=True)
-        self._tolerances = [_NOISE_MARGIN * noise + relative * _largest(y) for y, noise in noises]
+    def __init__(self, expected: Expected, operands: Arrays, description: str, has_nan: bool):
+        self.operands, self._results = operands, expected.results_for(operands)
+        self._names, self._description, self._has_nan = expected.names, description, has_nan
+        relative = max(map(eps, [*expected.dtypes, *(y.dtype for y in expected.results)])) ** 0.6
+        sizes = np.array([magnitudes(result).max(initial=0) for result in self._results])
+        self._tolerances = _NOISE_MARGIN * _noise(expected, operands, relative) + relative * sizes
 
-    def difference(self, names: Sequence[str], results: Arrays) -> str | None:
-        rows = zip(names, results, self._results, self._tolerances, strict=True)
+    def difference(self, results: Arrays, hlo: str = "") -> str | None:
+        """What is wrong with the results, if anything. `hlo` is the program that gave them."""
+        rows = zip(self._names, results, self._results, self._tolerances, strict=True)
         for name, found, right, tolerance in rows:
             a, b = as_double(found), as_double(right)
             wrong = np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) > tolerance)
             if wrong.any() and not jnp.issubdtype(right.dtype, jnp.integer):
-                return first_wrong_value(name, a, b, wrong)
+                if self._has_nan and hlo and _may_drop_nan(hlo):
+                    return None
+                return f"{first_wrong_value(name, a, b, wrong)}\n{self._description} to show this."
         return None
 
 
-def _noise(probe: Probe, original: Arrays, compute: Compute, step: float) -> list[float]:
-    """Each result's rounding errors and jumps, measured in small steps away from the probe.
+def probes(expected: Expected, operand_names: Sequence[str]) -> Iterator[Probe]:
+    """The probes that the function accepts on one device. They may overflow, so NumPy may warn."""
+    for variant in _variants(expected.operands, operand_names):
+        try:
+            probe = Probe(expected, *variant)
+        except Exception:  # outside its domain, the user's code may raise anything
+            continue
+        yield probe
+
+
+def _variants(operands: Arrays, names: Sequence[str]) -> Iterator[tuple[Arrays, str, bool]]:
+    floats = [i for i, x in enumerate(operands) if eps(x.dtype) and x.size]
+    if not floats:
+        return
+    for scale in _SCALES:
+        scaled = [with_values(x, as_double(x) * scale) for x in operands]
+        yield scaled, f"The float operands were multiplied by {scale:,}", False
+    yield (
+        [with_values(x, np.zeros_like(x)) for x in operands],
+        "The float operands were set to zero",
+        False,
+    )
+    for index in sorted(floats, key=lambda i: -operands[i].size)[:_MOST_NANS]:
+        spoiled = [x.copy() for x in operands]
+        spoiled[index].flat[operands[index].size // 3] = np.nan
+        yield spoiled, f"{names[index]} was given one NaN", True
+
+
+def _noise(expected: Expected, operands: Arrays, step: float) -> np.ndarray:
+    """Each result's rounding errors and jumps, measured in small steps away from `operands`.
 
     Third differences along those steps cancel the smooth part of the function.
     """
     rng = np.random.default_rng(0)
-    directions = [
-        step * rng.uniform(0, 2, x.shape) * as_double(np.where(x == 0, ordinary, x))
-        for x, ordinary in zip(probe.operands, original, strict=True)
-    ]
-
-    def moved(x: np.ndarray, direction: np.ndarray, steps: int) -> np.ndarray:
-        is_moved = np.isfinite(direction) & bool(eps(x.dtype))
-        return np.where(is_moved, (as_double(x) + steps * direction).astype(x.dtype), x)
-
-    runs = [
-        compute([moved(x, d, steps) for x, d in zip(probe.operands, directions, strict=True)])
-        for steps in range(_STEPS)
-    ]
+    paths = []
+    for x, ordinary in zip(operands, expected.operands, strict=True):
+        direction = step * rng.uniform(0, 2, x.shape) * as_double(np.where(x == 0, ordinary, x))
+        direction = np.where(np.isfinite(direction), direction, 0)
+        paths.append([with_values(x, as_double(x) + steps * direction) for steps in range(_STEPS)])
+    runs = map(expected.results_for, map(list, zip(*paths, strict=True)))
     lines = (np.stack(list(map(as_double, results))) for results in zip(*runs, strict=True))
-    return [_largest(np.diff(line, 3, axis=0)) for line in lines]
+    return np.array([magnitudes(np.diff(line, 3, axis=0)).max(initial=0) for line in lines])
 
 
-def _largest(array: np.ndarray) -> float:
-    sizes = np.abs(as_double(array))
-    return float(np.max(sizes, where=np.isfinite(sizes), initial=0))
-
-
-def _times(operand: np.ndarray, scale: float) -> np.ndarray:
-    if not eps(operand.dtype):
-        return operand
-    return np.asarray(as_double(operand) * scale).astype(operand.dtype)
+def _may_drop_nan(hlo: str) -> bool:
+    """XLA's all-reduce of floats by a maximum or a minimum does, which is no fault of a rule."""
+    module = Module(hlo)
+    return any(
+        module.roots[step.called[0]].opcode in ("maximum", "minimum")
+        for step in module.instructions
+        if step.opcode.startswith("all-reduce") and step.called and "f" in step.shape
+    )

@@ -1,7 +1,6 @@
 """`explain`: compiles a function and reports its collectives."""
 
 from collections.abc import Callable
-from typing import Any
 
 from shardwise.analysis.explain.collectives import collectives_in, measure
 from shardwise.analysis.explain.compilation import Compilation
@@ -10,7 +9,7 @@ from shardwise.analysis.explain.reasons import Reasons
 from shardwise.analysis.report import Collective, Report
 
 
-def explain(fn: Callable[..., Any], *args: Any) -> Report:
+def explain(fn: Callable[..., object], *args: object) -> Report:
     """Lists the collectives that `fn(*args)` compiles to: their bytes, their lines and why.
 
     It is `jax.jit(fn).lower(*args).compile().as_text()`, read for you. It compiles `fn` and never
@@ -69,7 +68,9 @@ def _caveats(occurrence: Occurrence, size: int | None) -> list[str]:
     caveats = {
         f"combined with {arrays - 1} more, which may come from other lines": is_combined,
         "in a loop whose length is known only at run time": occurrence.in_unknown_loop,
-        "sent only if its branch is taken": occurrence.in_branch,
+        "sent only if its branch is taken": any(
+            c.opcode == "conditional" for c in occurrence.callers
+        ),
         "cannot tell its size": size is None,
     }
     return [caveat for caveat, applies in caveats.items() if applies]

@@ -1,6 +1,5 @@
 """Finds the collectives in an HLO module, and counts their bytes by the ring model."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardwise.analysis.explain.groups import axes_of, parse_groups
@@ -19,7 +18,6 @@ _RING_MODEL = {
     "collective-broadcast": lambda n, g: n * (g > 1),  # each device passes it on to the next
     "ragged-all-to-all": lambda n, g: n * (g - 1) // g,  # if all of it is sent, in equal parts
 }
-_PAIRWISE = ("collective-permute", "send")
 
 
 def kind_of(instruction: Instruction) -> str | None:
@@ -33,18 +31,11 @@ def kind_of(instruction: Instruction) -> str | None:
 
 
 def groups_text(instruction: Instruction) -> str | None:
+    """Its replica groups or source-target pairs, without the attributes that follow them."""
+    start = ", (?:replica_groups|source_target_pairs)="
     if instruction.opcode == "send":
-        return instruction.find(r'\b_xla_send_recv_source_target_pairs="?(.*)')
-    return instruction.find(r", (?:replica_groups|source_target_pairs)=(.*)")
-
-
-def printed_groups(collective: Instruction) -> str:
-    """The groups or pairs, without the attributes that follow them."""
-    return re.sub(r", (?!device_ids)\w+=.*", "", groups_text(collective) or "")
-
-
-def same_groups(a: Instruction, b: Instruction) -> bool:
-    return printed_groups(a) == printed_groups(b)
+        start = r'\b_xla_send_recv_source_target_pairs="?'
+    return instruction.find(start + r"(.*?)(?:, (?!device_ids)\w+=|$)")
 
 
 def collectives_in(module: Module) -> Iterator[tuple[str, Occurrence]]:
@@ -76,7 +67,7 @@ def measure(
 
     `payload_bytes` stands in for the size of its operands.
     """
-    is_permute = kind in _PAIRWISE
+    is_permute = kind in ("collective-permute", "send")
     axes = None
     try:
         groups = parse_groups(groups_text(instruction) or "", n_devices)

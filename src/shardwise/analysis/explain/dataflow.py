@@ -18,7 +18,7 @@ class Dataflow:
     def __init__(self, module: Module):
         self._next: dict[Instruction, list[Instruction]] = defaultdict(list)
         self._previous: dict[Instruction, list[Instruction]] = defaultdict(list)
-        for instruction in (i for body in module.computations.values() for i in body):
+        for instruction in module.instructions:
             if instruction.opcode not in _WRAPPERS:
                 edges = [(operand, instruction) for operand in instruction.operands]
             else:

@@ -17,9 +17,9 @@ _AXIS = re.compile(r"'[^']*'")
 _GROUPS_BY_AXIS = re.compile(
     r"replica_groups=mesh\[(?:'[^']*'=\d+,?)+\][^{\n]*\{(?:'[^']*'|[^'}\n])*\}"
 )
-_CALLED = re.compile(
-    r"\b(?:condition|body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)",
-)
+_CALLED = re.compile(r"\b(?:condition|body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_LOCATION = re.compile(r"^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)", re.M)
+_FRAME = re.compile(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", re.M)
 
 
 @dataclass(eq=False, repr=False)
@@ -71,6 +71,10 @@ class Instruction:
         array = _ARRAY.search(self.shape)
         return tuple(map(int, re.findall(r"\d+", array[2]))) if array else ()
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.dimensions)
+
     @cached_property
     def called(self) -> list[str]:
         """The names of the computations that it runs."""
@@ -96,8 +100,7 @@ def _element(of: Instruction, index: int) -> Instruction:
 
 
 def _bits(dtype: str) -> int:
-    width = re.search(r"\d+", dtype)
-    return int(width[0]) if width else 8
+    return 8 if dtype == "pred" else int(re.findall(r"\d+", dtype)[0])
 
 
 @dataclass(frozen=True)
@@ -105,13 +108,9 @@ class Occurrence:
     """An instruction, with one chain of loops, branches and calls that leads to it."""
 
     instruction: Instruction
-    callers: tuple[Instruction, ...] = ()
-    count: int = 1
-    in_unknown_loop: bool = False  # in a loop whose trip count is unknown, which `count` leaves out
-
-    @property
-    def in_branch(self) -> bool:
-        return any(caller.opcode == "conditional" for caller in self.callers)
+    callers: tuple[Instruction, ...]
+    count: int
+    in_unknown_loop: bool  # in a loop whose trip count is unknown, which `count` leaves out
 
 
 class Module:
@@ -147,6 +146,7 @@ class Module:
                     operand.users.append(known[name])
         if not self._entry:
             raise ValueError("Cannot read the compiled program: its text has no entry computation.")
+        self.instructions = [i for body in self.computations.values() for i in body]
 
     @cached_property
     def argument_names(self) -> set[str]:
@@ -184,30 +184,23 @@ class Module:
 
     def stack(self, instruction: Instruction) -> Iterator[tuple[str, int]]:
         """The file and line of each Python frame that made the instruction, innermost first."""
-        files, locations, frames = self._tables
-        # XLA prints each parent's id one too high. The first frame has no parent, so its
-        # printed parent id is that excess.
-        excess = frames[1][1] if frames else 0
         frame = instruction.origin[1]
-        while frame in frames:
-            location, parent = frames[frame]
-            file, line = locations[location]
-            yield files[file], line
-            frame = parent - excess if parent - excess < frame else 0
+        while frame in self._frames:
+            location, parent = self._frames[frame]
+            yield location
+            frame = parent if parent < frame else 0
 
     @cached_property
-    def _tables(
-        self,
-    ) -> tuple[dict[int, str], dict[int, tuple[int, int]], dict[int, tuple[int, int]]]:
-        def pairs(pattern: str) -> dict[int, tuple[int, int]]:
-            return {int(i): (int(a), int(b)) for i, a, b in re.findall(pattern, self._text, re.M)}
-
+    def _frames(self) -> dict[int, tuple[tuple[str, int], int]]:
+        """Each frame's file and line, and its parent's id."""
         names = self._text.partition("\nFileNames\n")[2].partition("\n\n")[0]
-        return (
-            {int(i): _unescape(name) for i, name in re.findall(r'^(\d+) "(.*)"$', names, re.M)},
-            pairs(r"^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)"),
-            pairs(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)"),
-        )
+        files = {i: _unescape(name) for i, name in re.findall(r'^(\d+) "(.*)"$', names, re.M)}
+        lines = {i: (files[file], int(line)) for i, file, line in _LOCATION.findall(self._text)}
+        frames = _FRAME.findall(self._text)
+        # XLA prints each parent's id one too high. The first frame has no parent, so its
+        # printed parent id is that excess.
+        excess = int(frames[0][2]) if frames else 0
+        return {int(i): (lines[at], int(parent) - excess) for i, at, parent in frames}
 
 
 def _counted_loop_trips(start: Instruction, test: Instruction, step: Instruction) -> int | None:

@@ -9,9 +9,8 @@ partitioned program, the reshards are the instructions that lead to and from tho
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +19,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
-from jax.tree_util import PyTreeDef
 
 from shardwise._reasons import stated_reason
 from shardwise.analysis.explain.hlo import Instruction
@@ -30,65 +28,20 @@ from shardwise.shardings.specs import Spec, block_count, to_partition_spec, to_s
 LABEL = re.compile(r"\bshardwise_(\d+)_")
 
 
-@dataclass(frozen=True)
-class ArrayShardings:
-    """An operand or a result: the sharding that `partition` received, and the one it returned."""
-
-    name: str
-    shape: tuple[int, ...]
-    received: Sharding
-    returned: Sharding
-    mesh: Mesh
-
-    @property
-    def changed(self) -> bool:
-        return not self.received.is_equivalent_to(self.returned, len(self.shape))
-
-    def describe(self, sharding: Sharding) -> str:
-        spec = self._spec(sharding)
-        if spec is None:
-            return "a sharding that no PartitionSpec describes"
-        return str(to_partition_spec(spec))
-
-    @property
-    def received_block(self) -> tuple[int, ...] | None:
-        spec = self._spec(self.received)
-        if spec is None:
-            return None
-        counts = (block_count(axes, self.mesh.shape) for axes in spec)
-        return tuple(math.ceil(n / count) for n, count in zip(self.shape, counts, strict=True))
-
-    def _spec(self, sharding: Sharding) -> Spec | None:
-        rank = len(self.shape)
-        if isinstance(sharding, NamedSharding):
-            # JAX ignores unreduced axes in what a callback returns.
-            return to_spec(PartitionSpec(*sharding.spec.partitions), rank)
-        if self.mesh.empty:
-            return None
-        spec = decode_uneven(sharding, rank, self.mesh.shape)
-        nearest = NamedSharding(self.mesh, to_partition_spec(spec))
-        return spec if sharding.is_equivalent_to(nearest, rank) else None
-
-
-@dataclass(frozen=True, eq=False)
-class PartitionCall:
-    operands: list[ArrayShardings]
-    results: list[ArrayShardings]
-
-
 class Label(NamedTuple):
-    """What an instruction is to a `partition` call. Its name holds its index in the log."""
+    """What an instruction is to one call of `partition`."""
 
-    call: int
+    call: object
     role: str  # "operand", "result" or "collective"
-    position: int = 0
-    reason: str | None = None
+    reason: str | None = None  # for the collective, or for the array's reshard if it has one
+    received_block: tuple[int, ...] | None = None
 
 
-@dataclass(eq=False)
 class PartitionLog:
-    calls: list[PartitionCall]
-    labels: list[Label]
+    """The labels. An instruction's name holds the index of its label."""
+
+    def __init__(self) -> None:
+        self.labels: list[Label] = []
 
     def location(self, label: Label) -> ir.Location:
         """XLA names an instruction after its location, and inlining keeps the name."""
@@ -97,77 +50,88 @@ class PartitionLog:
         return ir.Location.name(f"shardwise_{self.labels.index(label)}_")
 
     def label_of(self, instruction: Instruction) -> Label | None:
-        match = LABEL.search(f"{instruction.name} {instruction.op_name}")
+        match = self.labels and LABEL.search(f"{instruction.name} {instruction.op_name}")
         return self.labels[int(match[1])] if match else None
 
 
 @contextmanager
-def logging_partition_calls(callback_infos: Sequence[Any]) -> Iterator[PartitionLog]:
+def logging_partition_calls(holders: Sequence[Any]) -> Iterator[PartitionLog]:
     """Logs each call of the callbacks that `_compat.partition_holders` found."""
-    log = PartitionLog([], [])
-    originals = [info.partition for info in callback_infos]
-    for info, partition in zip(callback_infos, originals, strict=True):
-        info.partition = functools.partial(_logged_partition, log, info, partition)
+    log, originals = PartitionLog(), [(holder, holder.partition) for holder in holders]
+    for holder, partition in originals:
+        holder.partition = functools.partial(_logged_partition, log, partition)
     try:
         yield log
     finally:
-        for info, partition in zip(callback_infos, originals, strict=True):
-            info.partition = partition
+        for holder, partition in originals:
+            holder.partition = partition
 
 
-def _logged_partition(
-    log: PartitionLog, info: Any, partition: Callable[..., Any], *args: Any
-) -> Any:
+def _logged_partition(log: PartitionLog, partition: Callable[..., Any], *args: object) -> object:
     mesh, per_device, result_shardings, operand_shardings = partition(*args)
+    call = object()
 
-    def array_shardings(
-        noun: str, tree: PyTreeDef, received: Any, returned: Any
-    ) -> list[ArrayShardings]:
-        pairs = list(zip(tree.flatten_up_to(received), tree.flatten_up_to(returned), strict=True))
-        names = [f"{noun} {i}" for i in range(len(pairs))] if len(pairs) > 1 else [f"the {noun}"]
-        return [
-            ArrayShardings(name, array.shape, array.sharding, sharding, mesh)
-            for name, (array, sharding) in zip(names, pairs, strict=False)
-        ]
+    def mark(role: str, blocks: object, received: object, returned: object) -> Any:
+        arrays, labels = jax.tree.leaves(received), []
+        for index, sharding in enumerate(jax.tree.leaves(returned)):
+            name = f"{role} {index}" if len(arrays) > 1 else f"the {role}"
+            labels.append(Label(call, role, *_reshard(role, name, arrays[index], sharding, mesh)))
+        leaves, tree = jax.tree.flatten(blocks)
+        return jax.tree.unflatten(tree, _mark_p.bind(*leaves, labels=tuple(labels), log=log))
 
-    logged = PartitionCall(
-        array_shardings("operand", info.in_tree, args[-2], operand_shardings),
-        array_shardings("result", info.out_tree, args[-1], result_shardings),
-    )
-    log.calls.append(logged)
-    call = log.calls.index(logged)  # a thread that runs the function may append too
-
-    def mark(side: str, tree: Any) -> Any:
-        leaves, structure = jax.tree.flatten(tree)
-        marked = _mark_p.bind(*leaves, side=side, call=call, log=log)
-        return jax.tree.unflatten(structure, marked)
-
-    def marked_per_device(*operands: Any) -> Any:
-        return mark("result", per_device(*mark("operand", operands)))
+    def marked_per_device(*operands: object) -> object:
+        results = per_device(*mark("operand", operands, args[-2], operand_shardings))
+        return mark("result", results, args[-1], result_shardings)
 
     return mesh, marked_per_device, result_shardings, operand_shardings
 
 
+def _reshard(
+    role: str, name: str, array: jax.ShapeDtypeStruct, returned: Sharding, mesh: Mesh
+) -> tuple[str | None, tuple[int, ...] | None]:
+    """The reason for the array's reshard if it has one, and the shape of a block as received."""
+    if array.sharding.is_equivalent_to(returned, array.ndim):
+        return None, None
+    specs = [_spec(sharding, array.ndim, mesh) for sharding in (array.sharding, returned)]
+    unknown = "a sharding that no PartitionSpec describes"
+    told, asked = (unknown if spec is None else to_partition_spec(spec) for spec in specs)
+    change = f"from {told} to {asked}, which partition asked for"
+    if role == "result":
+        change = f"from {asked}, which partition returned, to {told}"
+    reason = f"inserted by XLA to reshard {name} {change}"
+    if specs[0] is None:
+        return reason, None
+    counts = (block_count(axes, mesh.shape) for axes in specs[0])
+    return reason, tuple(math.ceil(n / count) for n, count in zip(array.shape, counts, strict=True))
+
+
+def _spec(sharding: Sharding, rank: int, mesh: Mesh) -> Spec | None:
+    if isinstance(sharding, NamedSharding):
+        # JAX ignores unreduced axes in what a callback returns.
+        return to_spec(PartitionSpec(*sharding.spec.partitions), rank)
+    if mesh.empty:
+        return None
+    spec = decode_uneven(sharding, rank, mesh.shape)
+    nearest = NamedSharding(mesh, to_partition_spec(spec))
+    return spec if sharding.is_equivalent_to(nearest, rank) else None
+
+
 def _lower_mark(
-    context: mlir.LoweringRuleContext, *values: ir.Value, side: str, call: int, log: PartitionLog
+    context: mlir.LoweringRuleContext, *values: ir.Value, labels: Sequence[Label], log: PartitionLog
 ) -> list[ir.Value]:
-    if side == "result":  # by now the whole per-device function has been lowered
-        functions = {
-            ir.StringAttr(op.attributes["sym_name"]).value: op
-            for op in context.module_context.module.body.operations
-            if op.operation.name == "func.func"
-        }
+    if labels and labels[0].role == "result":  # by now the whole per-device function is lowered
+        functions = context.module_context.symbol_table
         for op, reason in _collectives(functions["main"], functions, None):
-            op.location = log.location(Label(call, "collective", reason=reason))
+            op.location = log.location(Label(labels[0].call, "collective", reason))
     # Unlike other no-ops, a bitcast to the same type is not removed before the partitioner ends.
     return [
-        stablehlo.bitcast_convert(value.type, value, loc=log.location(Label(call, side, index)))
-        for index, value in enumerate(values)
+        stablehlo.bitcast_convert(value.type, value, loc=log.location(label))
+        for value, label in zip(values, labels, strict=True)
     ]
 
 
 def _collectives(
-    parent: ir.OpView, functions: Mapping[str, ir.OpView], reason: str | None
+    parent: ir.OpView, functions: ir.SymbolTable, reason: str | None
 ) -> Iterator[tuple[ir.Operation, str | None]]:
     """The collectives under an MLIR operation, each with the reason stated for it."""
     for op in (op for region in parent.regions for block in region for op in block):

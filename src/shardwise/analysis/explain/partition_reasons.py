@@ -1,15 +1,15 @@
 """Explains the collectives in and around each op that has a `partition` callback."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from shardwise.analysis.explain.collectives import ChannelKey, channel_key, kind_of, same_groups
+from shardwise.analysis.explain.collectives import ChannelKey, channel_key, groups_text, kind_of
 from shardwise.analysis.explain.dataflow import DATA_MOVEMENT
 from shardwise.analysis.explain.hlo import Instruction, Module
-from shardwise.analysis.explain.partition_log import LABEL, ArrayShardings, Label, PartitionLog
+from shardwise.analysis.explain.partition_log import LABEL, Label, PartitionLog
 from shardwise.analysis.explain.source import users_line
 
 Explanation = tuple[str, str | None]  # a reason and a source line
+_MASKS = ("broadcast", "constant", "compare", "and")  # with which XLA handles padding
 
 
 class PartitionReasons:
@@ -17,110 +17,82 @@ class PartitionReasons:
 
     def __init__(self, partitioned: Module, log: PartitionLog):
         self._log = log
-        instructions = [i for body in partitioned.computations.values() for i in body]
-        labelled = [(label, i) for i in instructions if (label := log.label_of(i))]
+        labelled = [(label, i) for i in partitioned.instructions if (label := log.label_of(i))]
         marks = [(label, i) for label, i in labelled if label.role != "collective"]
         self._sources = {label.call: users_line(partitioned.stack(mark)) for label, mark in marks}
         # A collective in a loop or a branch keeps its label in its op name, and needs no matching.
         self._inlined = [i for _, i in labelled if kind_of(i) and not LABEL.search(i.op_name)]
-        self._permutes = [i for i in instructions if i.opcode == "collective-permute"]
+        self._permutes = [i for i in partitioned.instructions if i.opcode == "collective-permute"]
         self._reshards: dict[ChannelKey, Explanation] = {}
         # Results first: where one op feeds another, the first one's reshard is easier to delimit.
-        for label, mark in sorted(marks, key=lambda pair: pair[0].role != "result"):
-            self._find_reshards(label, mark)
+        for role, steps in ("result", self._steps_after), ("operand", self._steps_before):
+            for label, mark in marks:
+                if label.role == role and label.reason:
+                    for key in map(channel_key, filter(kind_of, steps(mark, label))):
+                        self._reshards.setdefault(key, (label.reason, self._sources[label.call]))
 
-    def written(self, collective: Instruction) -> Explanation | None:
-        """The explanation, if a per-device function wrote the collective."""
+    def of(self, collective: Instruction) -> Explanation | None:
+        """The explanation, if a per-device function wrote it or it is a reshard around one."""
         label = self._log.label_of(collective) or self._label_before_renaming(collective)
         if label is None or label.role != "collective":
-            return None
+            return self._reshards.get(channel_key(collective))
         return label.reason or "written in the per-device function", self._sources.get(label.call)
-
-    def reshard(self, collective: Instruction) -> Explanation | None:
-        """The explanation, if XLA inserted it to reach a sharding that `partition` returned."""
-        return self._reshards.get(channel_key(collective))
 
     def before_merging(self, part: Instruction, merged: Instruction) -> Instruction | None:
         """The permute that `part` of a merged one was, with its own label and channel."""
         if self._log.label_of(part):
             return part
-        size = math.prod(part.dimensions)
-        candidates = [
-            i for i in self._permutes if same_groups(i, merged) and math.prod(i.dimensions) == size
-        ]
-        if not candidates:
-            return None
-        match = max(candidates, key=lambda i: (i.op_name == part.op_name, i.origin == part.origin))
-        self._permutes.remove(match)
-        self._permutes.append(match)
-        return match
+        return _best_in_turn(
+            self._permutes,
+            lambda i: groups_text(i) == groups_text(merged) and i.size == part.size,
+            lambda i: (i.op_name == part.op_name, i.origin == part.origin),
+        )
 
     def _label_before_renaming(self, collective: Instruction) -> Label | None:
-        candidates = [i for i in self._inlined if channel_key(i) == channel_key(collective)]
-        if not candidates:
-            return None
-        # All the collectives of one call share a channel. Rotating matches equal ones in order.
-        match = max(candidates, key=lambda i: _similarity(i, collective))
-        self._inlined.remove(match)
-        self._inlined.append(match)
-        return self._log.label_of(match)
+        groups, size = groups_text(collective), sum(x.size for x in collective.operands)
+        match = _best_in_turn(
+            self._inlined,
+            lambda i: channel_key(i) == channel_key(collective),  # one call has one channel
+            lambda i: (groups_text(i) == groups, sum(x.size for x in i.operands) == size),
+        )
+        return self._log.label_of(match) if match else None
 
-    def _find_reshards(self, label: Label, mark: Instruction) -> None:
-        call = self._log.calls[label.call]
-        array = (call.results if label.role == "result" else call.operands)[label.position]
-        if not array.changed:
-            return
-        received, returned = map(array.describe, (array.received, array.returned))
-        if label.role == "result":
-            steps = _steps_after(mark, array, self._log)
-            change = f"from {returned}, which partition returned, to {received}"
-        else:
-            steps = _steps_before(mark, array, self._log)
-            change = f"from {received} to {returned}, which partition asked for"
-        reason = f"inserted by XLA to reshard {array.name} {change}"
-        for step in filter(kind_of, steps):
-            self._reshards.setdefault(channel_key(step), (reason, self._sources[label.call]))
+    def _is_reshard_step(self, step: Instruction) -> bool:
+        moves = step.opcode in DATA_MOVEMENT or kind_of(step) is not None
+        return moves and not self._log.label_of(step)
 
+    def _steps_before(self, mark: Instruction, label: Label) -> Iterator[Instruction]:
+        step = mark.operands[0]
+        # Newer versions of XLA name a reshard after the operation that made its operand.
+        while self._is_reshard_step(step) and (
+            step.origin == mark.origin
+            or step.dimensions != label.received_block
+            or (step.opcode == "collective-permute" and step.origin == step.operands[0].origin)
+        ):
+            yield step
+            step = max(step.operands, key=lambda x: (len(x.dimensions) > 0, x.opcode not in _MASKS))
 
-def _similarity(a: Instruction, b: Instruction) -> tuple[bool, bool]:
-    elements = [sum(math.prod(operand.dimensions) for operand in i.operands) for i in (a, b)]
-    return same_groups(a, b), elements[0] == elements[1]
-
-
-def _is_reshard_step(step: Instruction, log: PartitionLog) -> bool:
-    return not log.label_of(step) and (step.opcode in DATA_MOVEMENT or kind_of(step) is not None)
-
-
-def _steps_before(
-    mark: Instruction, operand: ArrayShardings, log: PartitionLog
-) -> Iterator[Instruction]:
-    step = mark.operands[0]
-    # Newer versions of XLA name a reshard after the operation that made its operand.
-    while _is_reshard_step(step, log) and (
-        step.origin == mark.origin
-        or step.dimensions != operand.received_block
-        or (step.opcode == "collective-permute" and step.origin == step.operands[0].origin)
-    ):
-        yield step
-        step = max(step.operands, key=lambda data: (len(data.dimensions) > 0, _is_data(data)))
+    def _steps_after(self, mark: Instruction, label: Label) -> Iterator[Instruction]:
+        pending = [mark]
+        while pending:
+            step = pending.pop()
+            # Once blocks have their final shape, only a permute can still belong to this reshard.
+            shaped = step is not mark and step.dimensions == label.received_block
+            for user in step.users:
+                if shaped and user.opcode != "collective-permute":
+                    continue
+                if user.origin == mark.origin and self._is_reshard_step(user):
+                    yield user
+                    pending.append(user)
 
 
-def _is_data(instruction: Instruction) -> bool:
-    """Tells an array from the masks and zeros with which XLA handles padding."""
-    return instruction.opcode not in ("broadcast", "constant", "compare", "and")
-
-
-def _steps_after(
-    mark: Instruction, result: ArrayShardings, log: PartitionLog
-) -> Iterator[Instruction]:
-    pending = [mark]
-    while pending:
-        step = pending.pop()
-        # Once blocks have their final shape, only a permute can still belong to this reshard.
-        shaped = step is not mark and step.dimensions == result.received_block
-        for user in step.users:
-            if shaped and user.opcode != "collective-permute":
-                continue
-            if user.origin == mark.origin and _is_reshard_step(user, log):
-                yield user
-                pending.append(user)
+def _best_in_turn(
+    pool: list[Instruction],
+    fits: Callable[[Instruction], bool],
+    score: Callable[[Instruction], tuple[bool, bool]],
+) -> Instruction | None:
+    """The best that fits. It goes to the back of `pool`, so that equal ones are taken in order."""
+    if match := max(filter(fits, pool), key=score, default=None):
+        pool.remove(match)
+        pool.append(match)
+    return match

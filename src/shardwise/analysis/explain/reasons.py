@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cached_property
 
 from shardwise._reasons import stated_reason
-from shardwise.analysis.explain.collectives import same_groups
+from shardwise.analysis.explain.collectives import groups_text, kind_of
 from shardwise.analysis.explain.compilation import Compilation
 from shardwise.analysis.explain.dataflow import Dataflow
 from shardwise.analysis.explain.hlo import Instruction, Occurrence
@@ -39,8 +39,7 @@ _PURPOSES = {
 class Reasons:
     def __init__(self, compilation: Compilation):
         self._compilation = compilation
-        partitioned = compilation.partitioned
-        self._partition_reasons = partitioned and PartitionReasons(partitioned, compilation.log)
+        self._partition_reasons = PartitionReasons(compilation.partitioned, compilation.log)
 
     def of(self, kind: str, occurrence: Occurrence) -> Explanation:
         """The collective's reason and its source line."""
@@ -60,20 +59,15 @@ class Reasons:
             reason = stated_reason(collective.op_name)
             written = f"written in the code ({_public_name(collective.primitive)})"
             return reason or written, self._source(collective, *reversed(occurrence.callers))
-        return self._of_partition(to_match) or self._of_inserted(kind, occurrence)
-
-    def _of_partition(self, collective: Instruction | None) -> Explanation | None:
-        reasons = self._partition_reasons
-        if not (reasons and collective):
-            return None
-        return reasons.written(collective) or reasons.reshard(collective)
+        of_partition = to_match and self._partition_reasons.of(to_match)
+        return of_partition or self._of_inserted(kind, occurrence)
 
     def _of_merged(self, occurrence: Occurrence) -> Explanation:
         """The first part's line, and each distinct reason and line with its share of the bytes."""
-        merged, reasons = occurrence.instruction, self._partition_reasons
+        merged = occurrence.instruction
         shares: Counter[Explanation] = Counter()
         for part in parts_of(occurrence):
-            original = reasons.before_merging(part, merged) if reasons else None
+            original = self._partition_reasons.before_merging(part, merged)
             alone = dataclasses.replace(occurrence, instruction=part)
             shares[self._of_one("collective-permute", alone, original)] += part.bytes
         reason, source = next(iter(shares))
@@ -89,7 +83,7 @@ class Reasons:
         collective = _with_op_name(occurrence)
         if collective.op_name:
             return self._of_one("ragged-all-to-all", occurrence, collective)
-        if explanation := self._of_partition(occurrence.instruction):
+        if explanation := self._partition_reasons.of(occurrence.instruction):
             return explanation
         lowered, written = self._compilation.lowered, "written in the code (ragged_all_to_all)"
         found = dict.fromkeys(
@@ -106,7 +100,8 @@ class Reasons:
         collective = _with_op_name(occurrence)
         source = self._source(collective, *reversed(occurrence.callers))
         is_marked = collective.is_spmd_generated
-        if not (is_marked or collective.op_name) and self._compilation.writes_collectives:
+        is_anonymous = not (is_marked or collective.op_name)
+        if is_anonymous and any(map(kind_of, self._compilation.lowered.instructions)):
             return "cannot tell whether the code wrote it or XLA inserted it", source
 
         consumer = self._dataflow.consumer(collective)
@@ -133,11 +128,11 @@ class Reasons:
         return "inserted by XLA; cannot tell for what", source
 
     def _missing_rule(self, consumer: Instruction) -> str | None:
-        target = consumer.find(r'custom_call_target="([^"]*)"')
+        target = _target(consumer)
         if target is None or re.search("shard_map|custom_partitioning", consumer.op_name):
             return None
-        shapes = [operand.dimensions for operand in consumer.operands]
-        if shapes not in self._compilation.global_operand_shapes(target):
+        calls = (i for i in self._compilation.lowered.instructions if _target(i) == target)
+        if _operand_shapes(consumer) not in map(_operand_shapes, calls):
             return None
         advice = "Give it a rule with sw.partitioned"
         if consumer.primitive not in ("", "pallas_call"):
@@ -166,9 +161,16 @@ def _with_op_name(occurrence: Occurrence) -> Instruction:
     )
 
 
+def _target(instruction: Instruction) -> str | None:
+    return instruction.find(r'custom_call_target="([^"]*)"')
+
+
+def _operand_shapes(instruction: Instruction) -> list[tuple[int, ...]]:
+    return [operand.dimensions for operand in instruction.operands]
+
+
 def _is_alike(a: Instruction, b: Instruction) -> bool:
-    buffers = [[operand.dimensions for operand in i.operands[:2]] for i in (a, b)]
-    return same_groups(a, b) and buffers[0] == buffers[1]
+    return groups_text(a) == groups_text(b) and _operand_shapes(a)[:2] == _operand_shapes(b)[:2]
 
 
 def _is_written(kind: str, collective: Instruction) -> bool:

@@ -3,14 +3,13 @@
 It sends bfloat16 as float32, and 8-bit floats as float16. An accelerator sends them as they are.
 """
 
-import math
 import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from shardwise.analysis.explain.collectives import collectives_in, payload, printed_groups
+from shardwise.analysis.explain.collectives import collectives_in, groups_text, payload
 from shardwise.analysis.explain.hlo import Instruction, Module
 
 WIDENED_DTYPE = r"bf16|f[468][eE]\w+|[su]?i?[24]\b"  # as HLO and StableHLO spell them
@@ -59,6 +58,6 @@ def _messages(module: Module) -> Iterator[_Message]:
         arrays = payload(kind, collective)
         stack = list(module.stack(collective))
         for group in zip(arrays) if kind == "all-reduce" else [tuple(arrays)]:
-            key = kind, printed_groups(collective), sum(math.prod(x.dimensions) for x in group)
+            key = kind, groups_text(collective), sum(x.size for x in group)
             dtype = group[0].shape.partition("[")[0]
             yield _Message(key, collective, dtype, sum(x.bytes for x in group), stack, count)
