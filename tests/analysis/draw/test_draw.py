@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.layout import Format
+from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from shardwise.analysis.draw.blocks import _from_indices, find_blocks
+from shardwise._compat import to_hlo_sharding
+from shardwise.analysis.draw.blocks import find_blocks
 from shardwise.analysis.draw.svg import COLOURS, GREY
 from tests.helpers import make_mesh, put
 
@@ -57,7 +59,9 @@ def test_holders_are_those_of_the_real_array(spec):
         position = tuple((index.start or 0) // size for index, size in sizes)
         expected[position] = (*expected.get(position, ()), shard.device.id)
     assert find_blocks(x).device_ids == expected
-    assert _from_indices(x.shape, x.sharding).device_ids == expected
+    unnamed = GSPMDSharding(tuple(shuffled.flat), to_hlo_sharding(x.sharding, x.ndim))
+    array = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=unnamed)
+    assert find_blocks(array).device_ids == expected
 
 
 def test_a_grid_has_its_devices_in_order_and_in_their_colours():

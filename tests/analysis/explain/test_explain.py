@@ -483,14 +483,10 @@ def test_any_axis_name(axis_type, name):
     assert len(str(inserted).splitlines()) == 5
     total = per_device(lambda x: lax.psum(x, name), mesh, spec)
     assert facts(sw.explain(total, array(mesh, spec))) == [("all-reduce", (name,), 288, 1)]
-
-
-@pytest.mark.parametrize("name", AXIS_NAMES, ids=ascii)
-def test_any_axis_name_is_read_from_the_program(name):
-    mesh = make_mesh(AxisType.Auto, **{"x": 2, name: 4})
-    total = per_device(lambda x: lax.psum(x, name), mesh, P("x", name))
-    compilation = Compilation(total, [random(16, 24)])
-    assert compilation.meshes == [{"x": 2, name: 4}]
+    if axis_type == AxisType.Auto:  # here only the program itself names the mesh
+        whole = array(make_mesh(axis_type, all=8), P())
+        report = sw.explain(jax.jit(total, out_shardings=whole.sharding), whole)
+        assert facts(report)[0] == ("all-reduce", (name,), 288, 1)
 
 
 @pytest.mark.parametrize("ours", [False, True], ids=["hand-written", "ours"])

@@ -85,8 +85,22 @@ class Compilation:
 
     @cached_property
     def lowered(self) -> Module:
-        """The program before XLA's passes, some of which drop an instruction's name and line."""
+        """The program before XLA's passes, some of which drop an instruction's name and line.
+
+        Prefer the StableHLO: this conversion aborts the process if an axis name is not ASCII.
+        """
         return Module(self._lowered.compiler_ir("hlo").as_hlo_module().to_string())
+
+    @cached_property
+    def writes_collectives(self) -> bool:
+        return re.search("(replica_groups|source_target_pairs) = ", self._stablehlo) is not None
+
+    def has_global_shapes(self, target: str, shapes: list[tuple[int, ...]]) -> bool:
+        """Whether a custom call had operands of these shapes before partitioning too."""
+        sizes = ["".join(f"{size}x" for size in shape) for shape in shapes]
+        call = rf'custom_call @"?{re.escape(target)}"?\(.* : \((.*)\) ->'
+        found = re.findall(call, self._stablehlo)
+        return any(re.findall(r"tensor<((?:\d+x)*)", operands) == sizes for operands in found)
 
 
 def _compile_with_dump(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, str | None]:

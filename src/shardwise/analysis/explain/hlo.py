@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)?(|, [\w-]+=.*)$")
 _NAME = re.compile(r"%([\w.-]+)")
 _OPERAND = re.compile(r"%([\w.-]+)(?:#(\d+))?")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([^\]]*)\]")
@@ -120,17 +120,16 @@ class Module:
         self.computations: dict[str, list[Instruction]] = {}
         self.roots: dict[str, Instruction] = {}
         self._text = text
-        self._entry = computation = ""
+        self.entry = computation = ""
         known: dict[str, Instruction] = {}
         body: list[Instruction] = []
         for line in _GROUPS_BY_AXIS.sub(_with_numbered_axes, text).split("\n"):
             if match := _COMPUTATION.match(line):
                 computation, known, body = match[2], {}, []
                 self.computations[computation] = body
-                self._entry = computation if match[1] else self._entry
+                self.entry = computation if match[1] else self.entry
             elif match := _INSTRUCTION.match(line):
-                name, shape, opcode, rest = match.groups()
-                arguments, attributes = _split_at_closing_bracket(rest)
+                is_root, name, shape, opcode, arguments, attributes = match.groups()
                 operands = [
                     _element(known[n], int(index)) if index else known[n]
                     for n, index in _OPERAND.findall(arguments)
@@ -139,22 +138,18 @@ class Module:
                 known[name] = Instruction(name, shape, opcode, operands, attributes)
                 if opcode in ("parameter", "constant") and re.fullmatch(r"-?\d+", arguments):
                     known[name].number = int(arguments)
-                if line.lstrip().startswith("ROOT "):
+                if is_root:
                     self.roots[computation] = known[name]
                 body.append(known[name])
                 for operand in operands:
                     operand.users.append(known[name])
-        if not self._entry:
+        if not self.entry:
             raise ValueError("Cannot read the compiled program: its text has no entry computation.")
         self.instructions = [i for body in self.computations.values() for i in body]
 
-    @cached_property
-    def argument_names(self) -> set[str]:
-        return {i.op_name for i in self.computations[self._entry] if i.opcode == "parameter"}
-
     def walk(self) -> Iterator[Occurrence]:
         """Every instruction in program order, once for each place that calls its computation."""
-        return self._walk(self._entry, (), 1, False)
+        return self._walk(self.entry, (), 1, False)
 
     def _walk(
         self, computation: str, callers: tuple[Instruction, ...], count: int, in_unknown_loop: bool
@@ -240,12 +235,3 @@ def _with_numbered_axes(groups: re.Match[str]) -> str:
 def _unescape(text: str) -> str:
     """Undoes the C escapes in which XLA prints the bytes of a UTF-8 string."""
     return text.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
-
-
-def _split_at_closing_bracket(text: str) -> tuple[str, str]:
-    depth = 1
-    for bracket in re.finditer(r"[()]", text):
-        depth += 1 if bracket[0] == "(" else -1
-        if depth == 0:
-            return text[: bracket.start()], text[bracket.end() :]
-    return text, ""

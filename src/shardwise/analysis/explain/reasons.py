@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cached_property
 
 from shardwise._reasons import stated_reason
-from shardwise.analysis.explain.collectives import groups_text, kind_of
+from shardwise.analysis.explain.collectives import groups_text
 from shardwise.analysis.explain.compilation import Compilation
 from shardwise.analysis.explain.dataflow import Dataflow
 from shardwise.analysis.explain.hlo import Instruction, Occurrence
@@ -100,8 +100,7 @@ class Reasons:
         collective = _with_op_name(occurrence)
         source = self._source(collective, *reversed(occurrence.callers))
         is_marked = collective.is_spmd_generated
-        is_anonymous = not (is_marked or collective.op_name)
-        if is_anonymous and any(map(kind_of, self._compilation.lowered.instructions)):
+        if not (is_marked or collective.op_name) and self._compilation.writes_collectives:
             return "cannot tell whether the code wrote it or XLA inserted it", source
 
         consumer = self._dataflow.consumer(collective)
@@ -113,14 +112,15 @@ class Reasons:
             and self._dataflow.is_named_after_its_producer(collective)
         )
         if misnamed and consumer and consumer.primitive:
-            return f"inserted by XLA ahead of {consumer.primitive}", self._source(
-                consumer
-            ) or source
+            line = self._source(consumer) or source
+            return f"inserted by XLA ahead of {consumer.primitive}", line
         if collective.primitive:
             purpose = _PURPOSES.get(collective.primitive, f"for {collective.primitive}")
             return f"inserted by XLA {purpose}", source
         if collective.op_name:  # an argument's name, or a primitive's inside a composite
-            is_argument = collective.op_name in self._compilation.module.argument_names
+            module = self._compilation.module
+            arguments = (i for i in module.computations[module.entry] if i.opcode == "parameter")
+            is_argument = any(i.op_name == collective.op_name for i in arguments)
             purpose = "to reshard" if is_argument else "for"
             return f"inserted by XLA {purpose} {collective.op_name}", source
         if not occurrence.callers and (consumer is None or consumer.opcode == "tuple"):
@@ -128,11 +128,10 @@ class Reasons:
         return "inserted by XLA; cannot tell for what", source
 
     def _missing_rule(self, consumer: Instruction) -> str | None:
-        target = _target(consumer)
+        target = consumer.find(r'custom_call_target="([^"]*)"')
         if target is None or re.search("shard_map|custom_partitioning", consumer.op_name):
             return None
-        calls = (i for i in self._compilation.lowered.instructions if _target(i) == target)
-        if _operand_shapes(consumer) not in map(_operand_shapes, calls):
+        if not self._compilation.has_global_shapes(target, _operand_shapes(consumer)):
             return None
         advice = "Give it a rule with sw.partitioned"
         if consumer.primitive not in ("", "pallas_call"):
@@ -159,10 +158,6 @@ def _with_op_name(occurrence: Occurrence) -> Instruction:
         if wrapped and not occurrence.instruction.op_name
         else occurrence.instruction
     )
-
-
-def _target(instruction: Instruction) -> str | None:
-    return instruction.find(r'custom_call_target="([^"]*)"')
 
 
 def _operand_shapes(instruction: Instruction) -> list[tuple[int, ...]]:
