@@ -94,7 +94,7 @@ def test_says_how_to_get_uv(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     monkeypatch.setenv("PATH", "")
     with pytest.raises(OlderJaxError, match="pip install uv"):
-        older_jax.start_worker()
+        older_jax.OlderJax().magic("", "pass")
 
 
 def test_says_when_uv_cannot_download(monkeypatch, tmp_path):
@@ -102,7 +102,7 @@ def test_says_when_uv_cannot_download(monkeypatch, tmp_path):
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path))
     with pytest.raises(OlderJaxError, match=r"check your network(.|\n)*uv said:(.|\n)*jax"):
-        older_jax.start_worker()
+        older_jax.OlderJax().magic("", "pass")
 
 
 @pytest.mark.parametrize("ending", [") \n", "\n=== Source Location Trace: ===\nfile.cc:277\n) \n"])

@@ -4,7 +4,6 @@ It runs as a script, in an environment that may hold little more than JAX.
 """
 
 import ast
-import base64
 import contextlib
 import importlib.util
 import io
@@ -15,13 +14,6 @@ import sys
 import traceback
 from pathlib import Path
 from typing import Any
-
-FORMATS = {
-    "text/html": "_repr_html_",
-    "text/markdown": "_repr_markdown_",
-    "image/svg+xml": "_repr_svg_",
-    "image/png": "_repr_png_",
-}
 
 outputs: list[dict[str, Any]] = []
 
@@ -38,18 +30,12 @@ class Stream(io.StringIO):
         return len(text)
 
 
-def display(*values: object) -> None:
+def display(*values: Any) -> None:
     for value in values:
         data = {"text/plain": repr(value)}
-        if not isinstance(value, type):
-            data |= {t: getattr(value, m)() for t, m in FORMATS.items() if hasattr(value, m)}
-            if hasattr(value, "_repr_mimebundle_"):
-                data |= value._repr_mimebundle_(include=None, exclude=None)
-        outputs.append({"data": {t: as_text(d) for t, d in data.items() if d is not None}})
-
-
-def as_text(data: str | bytes) -> str:
-    return base64.b64encode(data).decode() if isinstance(data, bytes) else data
+        if hasattr(type(value), "_repr_html_") and (page := value._repr_html_()):
+            data["text/html"] = page
+        outputs.append({"data": data})
 
 
 def run(source: str, name: str, namespace: dict[str, Any]) -> None:
@@ -57,11 +43,10 @@ def run(source: str, name: str, namespace: dict[str, Any]) -> None:
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     module = ast.parse(source, name)
     last = module.body[-1] if module.body else None
-    shown = isinstance(last, ast.Expr) and not source.rstrip().endswith(";")
-    if shown:
+    if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
         module.body.pop()
     exec(compile(module, name, "exec"), namespace)
-    if shown and isinstance(last, ast.Expr):
+    if isinstance(last, ast.Expr) and last not in module.body:
         value = eval(compile(ast.Expression(last.value), name, "eval"), namespace)
         if value is not None:
             display(value)
@@ -86,10 +71,9 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # aborts are expected here
     import_shardwise()
-    print("ready", file=replies, flush=True)
 
     namespace = {"__name__": "__main__", "display": display}
-    for number, line in enumerate(cells, start=1):
+    for number, line in enumerate(cells):
         outputs.clear()
         error = None
         with (

@@ -27,74 +27,12 @@ class OlderJaxError(RuntimeError):
         return [f"{type(self).__name__}: {self}"]
 
 
-class WorkerDiedError(OlderJaxError):
-    """A cell killed the second process."""
-
-
-class Worker:
-    """One running `_worker.py`."""
-
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
-        # XLA logs timestamps and addresses, so its log is read only when the process has died.
-        self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, "-P", str(WORKER)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            env=environment,
-            text=True,
-        )
-
-    def ask(self, line: str = "") -> str:
-        """Sends a line, if given one, and returns the next answer: empty if the process died."""
-        assert self.process.stdin is not None and self.process.stdout is not None
-        try:
-            self.process.stdin.write(line)
-            self.process.stdin.flush()
-            return self.process.stdout.readline()
-        except BrokenPipeError:
-            return ""
-        except KeyboardInterrupt:
-            self.stop()  # its late answer would be taken for the next cell's
-            raise
-
-    def stop(self) -> str:
-        """Ends the process, and returns its log."""
-        self.process.terminate()
-        with contextlib.suppress(BrokenPipeError), self.process:  # closes the pipes, and waits
-            pass
-        with self.log:
-            self.log.seek(0)
-            return self.log.read()
-
-
 class OlderJax:
-    """Runs cells one after another in a shared namespace, which outlives an abort."""
+    """Runs cells one after another in `_worker.py`, in a namespace that outlives an abort."""
 
     def __init__(self) -> None:
-        self.worker: Worker | None = None
-        self.history: list[str] = []
-
-    def run(self, cell: str) -> dict[str, Any]:
-        """Returns the cell's `outputs`, and its traceback as `error`. An abort raises."""
-        if self.worker is None or self.worker.process.poll() is not None:
-            self.stop()
-            self.worker = start_worker()
-            for earlier in self.history:
-                self.worker.ask(earlier)
-        line = json.dumps(cell) + "\n"
-        answer = self.worker.ask(line)
-        if not answer:
-            raise WorkerDiedError(abort_message(self.stop()))
-        reply = json.loads(answer)
-        if reply["error"] is None:
-            self.history.append(line)
-        return reply
-
-    def stop(self) -> str:
-        worker, self.worker = self.worker, None
-        return "" if worker is None or worker.log.closed else worker.stop()
+        self._process: subprocess.Popen[str] | None = None
+        self._history: list[str] = []
 
     def magic(self, line: str, cell: str) -> None:
         """Runs the cell under a JAX that still has GSPMD.
@@ -108,12 +46,14 @@ class OlderJax:
         if line.strip() not in ("", "--aborts"):
             raise OlderJaxError(f"The only option is --aborts, not {line.strip()!r}.")
         must_abort = bool(line.strip())
-        try:
-            reply = self.run(cell)
-        except WorkerDiedError as error:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        reply = self._run(cell)
+        if reply is None:
+            message = abort_message(self.stop())
             if not must_abort:
-                raise
-            print(error)
+                raise OlderJaxError(message)
+            print(message)
             return
         for output in reply["outputs"]:
             if "data" in output:
@@ -122,31 +62,66 @@ class OlderJax:
                 getattr(sys, output["stream"]).write(output["text"])
         if reply["error"] is not None:
             raise OlderJaxError(f"The cell failed.\n{reply['error']}")
+        self._history.append(cell)
         if must_abort:
             raise OlderJaxError("The cell is marked --aborts, but it ran to its end.")
 
+    def stop(self) -> str:
+        """Ends the process, if there is one, and returns its log."""
+        process, self._process = self._process, None
+        if process is None:
+            return ""
+        with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits
+            process.terminate()
+        with self._log:
+            self._log.seek(0)
+            return self._log.read()
 
-def start_worker() -> Worker:
-    # On a CPU, because the notebook's own process may hold the accelerator.
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    if _compat.HAS_GSPMD:
-        commands = [[sys.executable]]
-    else:
-        environment.pop("PYTHONPATH", None)  # it may lead back to the newer JAX
-        # uv's cache first: that is quicker, and needs no network after the first time.
-        commands = [uv_command("--offline"), uv_command()]
-    for command in commands:
-        worker = Worker(command, environment)
-        if worker.ask():
-            return worker
-        log = worker.stop()
-    if _compat.HAS_GSPMD:
-        raise OlderJaxError(f"A second Python process could not start:\n{log}")
-    raise OlderJaxError(
-        f"This cell needs {OLDER_JAX}, and uv could not provide it. The first run downloads it, "
-        f"so check your network, or run the notebook where {OLDER_JAX} is installed. "
-        f"uv said:\n{log}"
-    )
+    def _run(self, cell: str) -> dict[str, Any] | None:
+        """The cell's `outputs`, and its traceback as `error`. None if the process died."""
+        assert self._process and self._process.stdin and self._process.stdout
+        try:
+            print(json.dumps(cell), file=self._process.stdin, flush=True)
+            return json.loads(self._process.stdout.readline() or "null")
+        except BrokenPipeError:
+            return None
+        except KeyboardInterrupt:
+            self.stop()  # its late answer would be taken for the next cell's
+            raise
+
+    def _start(self) -> None:
+        self.stop()
+        # On a CPU, because the notebook's own process may hold the accelerator.
+        environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+        if _compat.HAS_GSPMD:
+            commands = [[sys.executable]]
+        else:
+            environment.pop("PYTHONPATH", None)  # it may lead back to the newer JAX
+            # uv's cache first: that is quicker, and needs no network after the first time.
+            commands = [uv_command("--offline"), uv_command()]
+        for command in commands:
+            # XLA logs timestamps and addresses, so its log is read only when the process has died.
+            self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+            self._process = subprocess.Popen(
+                [*command, "-P", str(WORKER)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=environment,
+                text=True,
+            )
+            if self._run(""):  # an answer shows that it has started
+                for earlier in self._history:
+                    self._run(earlier)
+                return
+            log = self.stop()
+        if _compat.HAS_GSPMD:
+            raise OlderJaxError(f"A second Python process could not start:\n{log}")
+        raise OlderJaxError(
+            f"This cell needs {OLDER_JAX}, and uv could not provide it. The first run downloads "
+            f"it, so check your network, or run the notebook where {OLDER_JAX} is installed. "
+            f"uv said:\n{log}"
+        )
 
 
 def uv_command(*options: str) -> list[str]:

@@ -1,12 +1,13 @@
 """Records what JAX hands to each callback of a `custom_partitioning` op, and what it gets back."""
 
-import contextlib
 import dataclasses
 import functools
 import html
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -106,8 +107,7 @@ def record(fn: Callable[..., Any], *args: Any) -> Calls:
     return calls
 
 
-@contextlib.contextmanager
-def recording(calls: Calls) -> Iterator[None]:
+def recording(calls: Calls) -> AbstractContextManager[object]:
     """Inside the block, every op is traced with callbacks that append their calls to `calls`."""
     call_op = custom_partitioning.__call__
 
@@ -119,11 +119,7 @@ def recording(calls: Calls) -> Iterator[None]:
                 setattr(copy, attribute, recorded(callback, name, calls))
         return call_op(copy, *args, **kwargs)
 
-    custom_partitioning.__call__ = call_recorded_op  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        custom_partitioning.__call__ = call_op  # type: ignore[method-assign]
+    return mock.patch.object(custom_partitioning, "__call__", call_recorded_op)
 
 
 def recorded(callback: Callable[..., Any], name: str, calls: Calls) -> Callable[..., Any]:
