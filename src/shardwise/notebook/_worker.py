@@ -4,6 +4,7 @@ It runs as a script, in an environment that may hold little more than JAX.
 """
 
 import ast
+import base64
 import contextlib
 import importlib.util
 import io
@@ -14,6 +15,13 @@ import sys
 import traceback
 from pathlib import Path
 from typing import Any
+
+FORMATS = {
+    "text/html": "_repr_html_",
+    "text/markdown": "_repr_markdown_",
+    "image/svg+xml": "_repr_svg_",
+    "image/png": "_repr_png_",
+}
 
 outputs: list[dict[str, Any]] = []
 
@@ -30,12 +38,18 @@ class Stream(io.StringIO):
         return len(text)
 
 
-def display(*values: Any) -> None:
+def display(*values: object) -> None:
     for value in values:
         data = {"text/plain": repr(value)}
-        if hasattr(type(value), "_repr_html_") and (page := value._repr_html_()):
-            data["text/html"] = page
-        outputs.append({"data": data})
+        if not isinstance(value, type):
+            data |= {t: getattr(value, m)() for t, m in FORMATS.items() if hasattr(value, m)}
+            if hasattr(value, "_repr_mimebundle_"):
+                data |= value._repr_mimebundle_(include=None, exclude=None)
+        outputs.append({"data": {t: as_text(d) for t, d in data.items() if d is not None}})
+
+
+def as_text(data: str | bytes) -> str:
+    return base64.b64encode(data).decode() if isinstance(data, bytes) else data
 
 
 def run(source: str, name: str, namespace: dict[str, Any]) -> None:

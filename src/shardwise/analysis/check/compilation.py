@@ -16,7 +16,7 @@ from shardwise.analysis.check.comparison import Arrays
 from shardwise.analysis.check.dtypes import key_data, on_host
 from shardwise.analysis.check.function_under_test import FunctionUnderTest
 from shardwise.partitioning.jit.api import jit
-from shardwise.partitioning.lowering.sw_jit_requests import collecting_requests
+from shardwise.partitioning.tracing.context import set_to, sw_jit_requests
 from shardwise.partitioning.tracing.jaxprs import calls_host
 from shardwise.shardings.specs import to_partition_spec
 
@@ -70,7 +70,7 @@ def _compile(fn: Callable[..., object], operands: Sequence[jax.Array]) -> jax.st
     `jax.jit` would run a Shardwise op whole, and then any rule would pass. A hand-written op with a
     host callback would crash the process.
     """
-    with collecting_requests() as requests:
+    with set_to(sw_jit_requests, []) as requests:
         lowered = jax.jit(fn).lower(operands)
         for holder in partition_holders(lowered):
             holder.partition = functools.partial(_refusing_host_callbacks, holder.partition)
