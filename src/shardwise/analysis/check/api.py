@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from jax.sharding import Mesh
 
-from shardwise.analysis.check.case_runner import CaseRunner, mesh_text, result_or_error
+from shardwise.analysis.check.case_runner import CaseRunner, mesh_text
 from shardwise.analysis.check.cases import Case, Setup, a_few, choose
 from shardwise.analysis.check.dtypes import is_narrow
 from shardwise.analysis.check.function_under_test import FunctionUnderTest, bind
 from shardwise.analysis.check.inspection import may_not_end, tile_warnings, trace
 from shardwise.analysis.check.meshes import Meshes, choose_meshes
+from shardwise.partitioning.tracing.op import attempt
 
 
 def check(
@@ -124,7 +125,7 @@ def _check(function: FunctionUnderTest, meshes: Meshes) -> tuple[CaseRunner, lis
         ) from next(refusals, None)
 
     for variant in _more_precise_variants(runner):
-        precise = result_or_error(CaseRunner, variant, meshes.main[0], "highest")
+        precise = attempt(CaseRunner, variant, meshes.main[0], "highest")
         if isinstance(precise, CaseRunner) and precise.outcome(main.case({})) is None:
             precise.raise_for_simplest(ran, precise.wrong_value)
             return precise, [case for case in ran if precise.outcome(case) is None]

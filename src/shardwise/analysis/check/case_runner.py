@@ -15,6 +15,7 @@ from shardwise.analysis.check.dtypes import as_double
 from shardwise.analysis.check.function_under_test import FunctionUnderTest
 from shardwise.analysis.check.inspection import halo_advice, trace
 from shardwise.analysis.check.probes import Probe, probes
+from shardwise.partitioning.tracing.op import attempt
 from shardwise.shardings.specs import to_partition_spec
 
 Outcome = str | Exception | None  # what is wrong, why it failed to run, or None if it is right
@@ -41,7 +42,7 @@ class CaseRunner:
         self._precision = precision or jax.default_matmul_precision.value
         self.expected = self._on_one_device(mesh)
         self._compiled: dict[Case, CompiledCase] = {}
-        self.outcome = functools.cache(functools.partial(result_or_error, self._difference))
+        self.outcome = functools.cache(functools.partial(attempt, self._difference))
 
     def setup(self, mesh: Mesh) -> Setup:
         shapes = [x.shape for x in self.function.types]
@@ -136,13 +137,6 @@ class CaseRunner:
         if is_wrong:
             lines += dict.fromkeys(halo_advice(trace(function, case)))
         return "\n".join(lines)
-
-
-def result_or_error(fn: Callable[..., T], *args: object) -> T | Exception:
-    try:
-        return fn(*args)
-    except Exception as error:  # `fn` runs the user's code, which may raise anything
-        return error
 
 
 def mesh_text(setup: Setup) -> str:

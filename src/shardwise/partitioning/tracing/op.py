@@ -282,9 +282,9 @@ def inexact(types: Types) -> tuple[int, ...]:
     return tuple(i for i, type_ in enumerate(types) if jnp.issubdtype(type_.dtype, jnp.inexact))
 
 
-def attempt(trace: Callable[..., T], *args: object) -> T | Exception:
-    """What `trace(*args)` returns or raises. It runs a user's kernel, which may raise anything."""
+def attempt(function: Callable[..., T], *args: object) -> T | Exception:
+    """What `function(*args)` returns or raises. It runs a user's code, which may raise anything."""
     try:
-        return trace(*args)
+        return function(*args)
     except Exception as error:
         return error

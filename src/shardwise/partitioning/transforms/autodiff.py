@@ -1,6 +1,6 @@
 """Derivatives as rewrites of the signature: the derivative of an op is another op."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -26,17 +26,6 @@ def register() -> None:
     ad.primitive_transposes[partitioned_p] = transpose
 
 
-def with_replaced(values: Sequence[Any], replacements: Mapping[int, Any]) -> list[Any]:
-    return [replacements.get(index, value) for index, value in enumerate(values)]
-
-
-def of_arguments(
-    function: Callable[[list[Any]], T], args: Sequence[Any], argnums: Sequence[int]
-) -> Callable[..., T]:
-    """`function(args)` as a function of the arguments at `argnums` alone."""
-    return lambda *chosen: function(with_replaced(args, dict(zip(argnums, chosen, strict=True))))
-
-
 def jvp(
     primals: Arrays, tangents: Sequence[Any], *, op: Op, out_shardings: OutShardings
 ) -> tuple[Arrays, list[Any]]:
@@ -57,7 +46,7 @@ def jvp(
         _pick(out_shardings, outputs),
     )
     typed = map(typed_as, tangents_out, map(jax.typeof, _pick(results, outputs)))
-    return results, with_replaced(_zeros(results), dict(zip(outputs, typed, strict=True)))
+    return results, _put(_zeros(results), outputs, typed)
 
 
 def _zeros(results: Arrays) -> list[ad.Zero]:
@@ -92,8 +81,7 @@ def transpose(
         [*primals, *_pick(cotangents, nonzero)],
         tuple(map(_cotangent_sharding, avals)),
     )
-    typed = dict(zip(linear, map(typed_as, pulled_back, avals), strict=True))
-    return with_replaced([None] * len(operands), typed)
+    return _put([None] * len(operands), linear, map(typed_as, pulled_back, avals))
 
 
 def _derivative(op: Op, make: Callable[..., Op], *args: Hashable) -> Op:
@@ -109,9 +97,10 @@ def _derivative(op: Op, make: Callable[..., Op], *args: Hashable) -> Op:
 
 def _forward_op(op: Op, argnums: Indices, split: Split | None) -> Op:
     """The results as the kernel's custom rules compute them, which is what `grad` returns."""
+    outputs = tuple(range(len(op.result_types)))
 
     def forward(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
-        function = of_arguments(lambda xs: kernel(assignment, xs), blocks, argnums)
+        function = _restricted(kernel, assignment, blocks, argnums, outputs)
         return jax.vjp(function, *_pick(blocks, argnums))[0]
 
     return op.transformed("", forward, split)
@@ -166,7 +155,7 @@ def _restricted(
     kernel: Kernel, assignment: Assignment, blocks: Arrays, argnums: Indices, outputs: Indices
 ) -> Callable[..., tuple[jax.Array, ...]]:
     """The kernel as a function from the operands at `argnums` to the results at `outputs`."""
-    return of_arguments(lambda xs: _pick(kernel(assignment, xs), outputs), blocks, argnums)
+    return lambda *chosen: _pick(kernel(assignment, _put(blocks, argnums, chosen)), outputs)
 
 
 def _cotangent_sharding(aval: ShapedArray) -> NamedSharding | None:
@@ -177,3 +166,9 @@ def _cotangent_sharding(aval: ShapedArray) -> NamedSharding | None:
 
 def _pick(values: Sequence[T], indices: Indices) -> tuple[T, ...]:
     return tuple(values[index] for index in indices)
+
+
+def _put(values: Sequence[Any], indices: Indices, new: Iterable[Any]) -> list[Any]:
+    """`values`, with `new` at the `indices`."""
+    replacements = dict(zip(indices, new, strict=True))
+    return [replacements.get(index, value) for index, value in enumerate(values)]
