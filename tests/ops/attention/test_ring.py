@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
+from shardwise import _compat
 from shardwise.ops.attention.kernels import dispatch
 from tests.helpers import assert_close, has_sharding, make_mesh, random
 from tests.ops.attention.cases import (
@@ -146,7 +147,7 @@ def visits(monkeypatch):
 
     def counting(name, kernel):
         def count(*args, **kwargs):
-            if jax.sharding.get_abstract_mesh().manual_axes:  # not the trace at global shapes
+            if "y" in dict(_compat.named_axes()):  # not the trace at global shapes
                 place = jax.lax.axis_index("y")
                 jax.debug.callback(lambda y: counts[name].update([int(y)]), place)
             return kernel(*args, **kwargs)
