@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import itertools
 import types
@@ -235,6 +236,36 @@ def test_a_dict_keeps_its_order(mesh):
         return elementwise(kernel)(x)
 
     assert_close(jax.jit(model)(put(X, mesh, P("x")), 3.0), 3 * X + 1)
+
+
+def renamed(scale):
+    helper = functools.wraps(jnp.negative)(lambda x: x * scale)
+    return lambda x: jax.jit(helper)(x)
+
+
+def behind_a_property_of_the_same_name(scale):
+    holder = type("Holder", (), {"scale": property(lambda self: vars(self)["scale"])})()
+    vars(holder)["scale"] = scale
+    return lambda x: x * holder.scale
+
+
+def in_a_list_that_holds_itself(scale):
+    values = [scale]
+    values.append(values)
+    return lambda x: x * values[0]
+
+
+@pytest.mark.parametrize(
+    "make", [renamed, behind_a_property_of_the_same_name, in_a_list_that_holds_itself]
+)
+def test_a_copy_stands_for_the_original(mesh, make):
+    def scaled(x, scale):
+        held = [make(scale)]
+        result = elementwise(lambda x: held[0](x))(x)
+        held.clear()
+        return result
+
+    assert_close(jax.jit(scaled)(put(X, mesh, P("x")), 3.0), 3 * X)
 
 
 def test_a_tracer_that_moves_to_another_variable(mesh):

@@ -7,11 +7,11 @@ kernel's variables, its module's globals, and their items and attributes. It nee
 
 import copy
 import dis
-import functools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -67,7 +67,7 @@ class Snapshot:
         """
         unchanged = set(filter(self._is_unchanged, self._nodes.values()))
 
-        @functools.cache
+        @cache
         def restore(node: _Node) -> object:
             if node.parts is None:
                 return node.original if node.array_index is None else arrays[node.array_index]
@@ -111,34 +111,34 @@ class Snapshot:
                 return None, [value.cell_contents], lambda parts: CellType(*parts)
         if kind is MethodType:
             return None, [value.__func__, value.__self__], lambda parts: MethodType(*parts)
-        if kind is functools.partial:
+        if kind is partial:
             parts = [value.func, value.args, value.keywords]
-            return None, parts, lambda p: functools.partial(p[0], *p[1], **p[2])
+            return None, parts, lambda p: partial(p[0], *p[1], **p[2])
         if jit := _compat.with_the_options_of(value):
             return None, [value.__wrapped__], lambda parts: jit(*parts)
         if kind in (dict, OrderedDict, defaultdict):  # `jax.tree.flatten` would sort the keys
             keys, empty = list(value), copy.copy(value)
             empty.clear()
             return keys, list(value.values()), lambda vs: empty | dict(zip(keys, vs, strict=True))
-        if kind is deque:
-            return None, list(value), functools.partial(deque, maxlen=value.maxlen)
+        if kind in (list, deque):
+            return None, list(value), list if kind is list else partial(deque, maxlen=value.maxlen)
         if jax.tree_util.is_tree_node(kind):
             children, tree = jax.tree.flatten(value, is_leaf=lambda child: child is not value)
-            return tree, children, functools.partial(jax.tree.unflatten, tree)
+            return tree, children, partial(jax.tree.unflatten, tree)
         return self._object_parts(value) if kind in COPIED_ATTRIBUTES or _is_plain(kind) else None
 
     def _function_parts(self, function: FunctionType) -> _Parts | None:
         code, scope, attributes = function.__code__, function.__globals__, vars(function)
-        names, loaded = _names_in(code)
+        name, (names, loaded) = function.__name__, _names_in(code)
         self._names |= names
-        own = [name for name in loaded if name in scope] if id(scope) in self._modules else []
+        own = [key for key in loaded if key in scope] if id(scope) in self._modules else []
         if not (function.__closure__ or id(scope) in self._modules):
             return None
 
         def assemble(parts: list[Any]) -> FunctionType:
             defaults, closure, keyword_defaults, *values = parts
             new_scope = scope | dict(zip(own, values, strict=True)) if own else scope
-            new = FunctionType(code, new_scope, None, defaults, closure)
+            new = FunctionType(code, new_scope, name, defaults, closure)
             new.__kwdefaults__, new.__dict__ = keyword_defaults, attributes
             return new
 
@@ -153,7 +153,8 @@ class Snapshot:
             if isinstance(method := getattr(method, "__wrapped__", method), FunctionType):
                 self._names |= _names_in(method.__code__)[0]
         state: Any = object.__getstate__(value)
-        others = (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state or {})
+        in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+        others, slots = (in_dict or {}) | in_slots, set(in_slots)
         names = [name for name in others if name in COPIED_ATTRIBUTES.get(kind, self._names)]
         values = list(map(others.pop, names))
         self._skipped.update(() if kind in COPIED_ATTRIBUTES else others)
@@ -161,7 +162,10 @@ class Snapshot:
         def assemble(values: list[Any]) -> object:
             new = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
             for name, value in (*others.items(), *zip(names, values, strict=True)):
-                object.__setattr__(new, name, value)
+                if name in slots:
+                    object.__setattr__(new, name, value)
+                else:
+                    vars(new)[name] = value
             return new
 
         return names, values, assemble
@@ -183,11 +187,11 @@ def _modules_of(kernel: Any) -> Iterator[int]:
         scope = getattr(function, "__globals__", {"__name__": "builtins"})
         if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             yield id(scope)
-        is_partial = isinstance(kernel, functools.partial)
+        is_partial = isinstance(kernel, partial)
         kernel = kernel.func if is_partial else getattr(kernel, "__wrapped__", None)
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     """Every name, and the globals. `co_names` would take `layer.w` for a global array `w` too."""
     names, loaded = frozenset(code.co_names), dis.get_instructions(code)
