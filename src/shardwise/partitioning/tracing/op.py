@@ -199,16 +199,20 @@ class Op:
         """Traces `kernel` on the blocks that `split` gives."""
         axes, sizes = split.assignment, split.mesh.shape
         shapes = [operand.kernel_shape(axes, sizes) for operand in self.signature.operands]
-        blocks = [x.update(shape=s) for x, s in zip(self.operand_types, shapes, strict=True)]
-        try:
-            return self.context.make_jaxpr(partial(kernel, axes), blocks, sizes)[0]
-        except Exception as error:
-            text = ", ".join(f"{factor} over {over}" for factor, over in axes.items())
-            error.add_note(
-                f"This came from tracing the kernel of {self.name} on blocks of shapes {shapes}, "
-                f"with {text or 'no factor split'}."
-            )
-            raise
+        types = [x.update(shape=s) for x, s in zip(self.operand_types, shapes, strict=True)]
+
+        def on_blocks(blocks: Arrays) -> Arrays:
+            try:
+                return kernel(axes, blocks)
+            except Exception as error:  # here, so that this note comes before JAX's own
+                text = ", ".join(f"{factor} over {over}" for factor, over in axes.items())
+                error.add_note(
+                    f"This came from tracing the kernel of {self.name} on blocks of shapes "
+                    f"{shapes}, with {text or 'no factor split'}."
+                )
+                raise
+
+        return self.context.make_jaxpr(on_blocks, types, sizes)[0]
 
     def check(self, closed: ClosedJaxpr, split: Split, most_repeats: float = 1) -> None:
         """Raises unless the results are the blocks that the rule implies, with their own draws."""
