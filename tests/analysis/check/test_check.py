@@ -432,7 +432,7 @@ def ring(rule, passes_sums):
 
 @pytest.mark.parametrize(("batch", "sizes"), [("", ()), ("b h ", (2, 6))])
 def test_a_fault_that_shows_only_where_one_axis_splits_two_factors(line, batch, sizes, monkeypatch):
-    monkeypatch.setattr(per_device, "_may_share_axes", lambda *_: True)  # as a callback might
+    monkeypatch.setattr(per_device, "may_share_axes", lambda *_: True)  # as a callback might
     rule = f"{batch}i d, {batch}d j -> {batch}i"
     operands = random(*sizes, 8, 3), random(*sizes, 3, 12, seed=1)
     specs = specs_in(verdict(ring(rule, passes_sums=True), *operands, mesh=line))

@@ -32,7 +32,7 @@ SUMS = {
 
 
 @pytest.mark.parametrize("how", SUMS)
-def test_only_a_kernel_of_permutes_shares_an_axis(mesh, how):
+def test_a_kernel_that_sums_over_an_axis_does_not_share_it(mesh, how):
     @pairwise
     def attraction(a, b, mesh_axes):
         part = jnp.tanh(a @ b.T).sum(1)

@@ -10,7 +10,12 @@ from shardwise.analysis.check.case_runner import CaseRunner, mesh_text
 from shardwise.analysis.check.cases import Case, Setup, a_few, choose
 from shardwise.analysis.check.dtypes import is_narrow
 from shardwise.analysis.check.function_under_test import FunctionUnderTest, bind
-from shardwise.analysis.check.inspection import may_not_end, tile_warnings, trace
+from shardwise.analysis.check.inspection import (
+    may_not_end,
+    sizes_that_share_axes,
+    tile_warnings,
+    trace,
+)
 from shardwise.analysis.check.meshes import Meshes, choose_meshes
 from shardwise.partitioning.tracing.op import attempt
 
@@ -110,7 +115,9 @@ def _check(function: FunctionUnderTest, meshes: Meshes) -> tuple[CaseRunner, lis
         return [setup for setup in map(runner.setup, meshes) if not runner.failure(setup.case({}))]
 
     main, *larger = usable(meshes.main) or [runner.setup(meshes.main[0])]
-    cases = choose(main, *usable(meshes.uneven))
+    jaxpr = attempt(trace, function, main.case({}))  # the cases below report a failure
+    shared = () if isinstance(jaxpr, Exception) else sizes_that_share_axes(jaxpr)
+    cases = choose(main, *usable(meshes.uneven), shared=shared)
     further = [case for setup in usable(meshes.fitted) + larger for case in a_few(setup)]
     runner.raise_for_simplest(cases + further, runner.wrong_value)
     runner.raise_for_simplest(cases, runner.failure)

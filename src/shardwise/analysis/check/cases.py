@@ -114,10 +114,14 @@ class Case:
         return sorted(simpler, key=lambda case: case.complexity)
 
 
-def choose(main: Setup, *for_uneven: Setup) -> list[Case]:
-    """At most BUDGET cases, simplest first. The other setups give only uneven cases."""
+def choose(main: Setup, *for_uneven: Setup, shared: Iterable[Sequence[int]] = ()) -> list[Case]:
+    """At most BUDGET cases, simplest first. The other setups give only uneven cases.
+
+    `shared` has the sizes of each pair of factors that an op lets one mesh axis split.
+    """
     agreeing, alone, *others = _families(main)
     families = [[main.case({})], _uneven([main, *for_uneven]), alone, agreeing, *others]
+    families.append(_of_sizes_on_one_axis(main, shared))
     return sorted(_in_turn(families, BUDGET), key=lambda case: case.complexity)
 
 
@@ -180,6 +184,13 @@ def _sharing_an_axis(setup: Setup) -> Iterator[Splits]:
             dims = {dim[0]: dim for dim in members}.values()
             cases = setup.even(dict.fromkeys(dims, (axis,)) for axis in setup.axes)
             yield from (dict(case.splits) for case in islice(cases, 1))
+
+
+def _of_sizes_on_one_axis(setup: Setup, pairs: Iterable[Sequence[int]]) -> Iterator[Case]:
+    dims = [dim for dim in setup.dims if dim[0] < setup.n_operands]
+    for sizes, two in product(pairs, permutations(dims, 2)):
+        if [*sizes] == [setup.sizes[dim] for dim in two]:
+            yield from islice(setup.even(dict.fromkeys(two, (axis,)) for axis in setup.axes), 1)
 
 
 def _uneven(setups: Sequence[Setup]) -> Iterator[Case]:

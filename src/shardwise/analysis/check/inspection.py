@@ -32,6 +32,14 @@ def may_not_end(jaxpr: Jaxpr) -> bool:
     return has_loop or any(may_not_end(op.whole.closed.jaxpr) for op in _ops(jaxpr))
 
 
+def sizes_that_share_axes(jaxpr: Jaxpr) -> Iterator[list[int]]:
+    """The sizes of each pair of factors that one axis may split. Declared pairs come first."""
+    for signature in (op.signature for op in _ops(jaxpr)):
+        sizes = {name: size for array in signature.operands for name, size in array.factors}
+        for pairs in (signature.share_axes, signature.may_share_axes):
+            yield from sorted(sorted(sizes.get(name, 0) for name in pair) for pair in pairs)
+
+
 def tile_warnings(jaxpr: Jaxpr, meshes: Sequence[Mesh]) -> Iterator[str]:
     """A warning's text for each factor whose number of tiles no mesh axis divides."""
     counts = {count for mesh in meshes for count in mesh.axis_sizes if count > 1}

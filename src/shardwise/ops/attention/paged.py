@@ -145,11 +145,13 @@ _GROUPED = Rule(
     "b (h r) d, h p s d, h p s d, b, b i -> b (h r) d",
     need_replication_factors=("d",),
     permutation_factors=("p",),
+    share_axes=[("p", "b"), ("p", "r")],
 )
 _UNGROUPED = Rule(
     "b n d, h p s d, h p s d, b, b i -> b n d",
     need_replication_factors=("d",),
     permutation_factors=("n", "h", "p"),
+    share_axes=[(ours, theirs) for ours in "bn" for theirs in "hp"],
 )
 
 

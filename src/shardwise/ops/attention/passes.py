@@ -49,6 +49,7 @@ def _rule(x: Operands, residuals: list[str], results: list[str], summed: list[st
         reduction_factors=summed,
         need_replication_factors=("r", "d", "e"),
         permutation_factors=("t", "s"),
+        share_axes=[("t", "s")],
     )
 
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -197,7 +198,11 @@ def _rule(
 ) -> Rule:
     operand = [f"in{dim}" for dim in range(len(factors))]
     patterns = ", ".join(" ".join(operand) for _ in (*forecasts, a))
-    return Rule(f"{patterns} -> {' '.join(factors)}", permutation_factors=(*operand, *factors))
+    return Rule(
+        f"{patterns} -> {' '.join(factors)}",
+        permutation_factors=(*operand, *factors),
+        share_axes=product({*operand} - {*factors}, {*factors} - {*operand}),
+    )
 
 
 @builtin(_rule, static_argnames=("transform", "factors"))

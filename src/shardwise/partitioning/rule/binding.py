@@ -61,14 +61,12 @@ def bind(rule: Rule, operand_shapes: Shapes, result_shapes: Shapes) -> Signature
         tile_count = first // tiles[name] if name in tiles else first
         return math.gcd(tile_count, *others) if others and others != [first] else tile_count
 
-    arrays = [set(factors_of(pattern)) for pattern in operands + results]
-    pairs = {frozenset({factor, other}) for factor in permuted for other in allowed - {factor}}
-
-    def may_share(pair: frozenset[str]) -> bool:
-        # A result that is split over an axis cannot be reduced over it too.
-        in_a_sum = pair & reduced and any((pair - reduced) & r for r in arrays[len(operands) :])
-        return not in_a_sum and not any(pair <= a for a in arrays)
-
+    pairs = {
+        frozenset({factor, other}): {declared_name(factor), declared_name(other)}
+        for factor in permuted
+        for other in allowed - {factor}
+    }
+    shared = [set(pair) for pair in rule._share_axes]
     return Signature(
         operands=tuple(
             Array(_sized(p, operand_sizes), halos=halos)
@@ -86,7 +84,8 @@ def bind(rule: Rule, operand_shapes: Shapes, result_shapes: Shapes) -> Signature
             if name in allowed
         ),
         permuted=permuted,
-        may_share_axes=frozenset(filter(may_share, pairs)),
+        may_share_axes=frozenset(p for p in pairs if not rule._obstacle_to_sharing(*pairs[p])),
+        share_axes=frozenset(p for p in pairs if pairs[p] in shared),
         tiles=tuple(Factor(*pair) for pair in tiles.items()),
     )
 

@@ -35,9 +35,14 @@ class Rule:
         need_replication_factors: Always reach the kernel whole.
         permutation_factors: May be split, and the kernel does the communicating, over the axes in
             `mesh_axes`. It returns a result that lacks the factor replicated. Such a factor may
-            change size from operand to result. If the kernel's only collective over a mesh axis is
-            a `ppermute` of this factor's operands, that axis may also split a factor that shares
-            no array with this one, as with the keys and queries of ring attention.
+            change size from operand to result. The same mesh axis may also split a factor that
+            shares no array with this one, if the kernel only passes this factor's operands round
+            with `ppermute`, as ring attention does, or sends the other's out and back with
+            `all_to_all`, as an expert layer does.
+        share_axes: Pairs of factors that one mesh axis may split together, whatever collectives
+            the kernel uses, as in `[("t", "e")]`. One of each pair is a permutation factor. You
+            promise that the kernel is right when the devices along that axis hold different
+            blocks of both. `check` tries that.
         sizes: The sizes of factors in brackets, where the shapes do not settle them.
         multiple_of: Each factor's tile size, as in `{"m": 8}`. A block holds a whole number of
             tiles, so the factor is split fewer ways if the mesh does not allow that. The global
@@ -67,6 +72,7 @@ class Rule:
     reduction_factors: tuple[str, ...]
     need_replication_factors: tuple[str, ...]
     permutation_factors: tuple[str, ...]
+    _share_axes: tuple[tuple[str, ...], ...]
     _sizes: tuple[tuple[str, int], ...]
     _multiple_of: tuple[tuple[str, int], ...]
     _reductions: tuple[str, ...]  # one for each result
@@ -80,6 +86,7 @@ class Rule:
         reduction_factors: Iterable[str] | Mapping[str, str | Sequence[str]] = (),
         need_replication_factors: Iterable[str] = (),
         permutation_factors: Iterable[str] = (),
+        share_axes: Iterable[Iterable[str]] = (),
         sizes: Mapping[str, int] | None = None,
         multiple_of: Mapping[str, int] | None = None,
         halo: HaloOption = None,
@@ -94,6 +101,7 @@ class Rule:
         for kind, factors in zip(_KINDS, declared, strict=True):
             vars(self)[kind] = self._checked_factors(kind, factors)
         vars(self).update(
+            _share_axes=self._checked_pairs(share_axes),
             _sizes=self._checked_sizes("sizes", sizes, least=0),
             _multiple_of=self._checked_sizes("multiple_of", multiple_of, least=1),
             _reductions=self._checked_reductions(reduction_factors),
@@ -116,6 +124,7 @@ class Rule:
 
     def __repr__(self) -> str:
         options = {kind: getattr(self, kind) for kind in _KINDS}
+        options |= {"share_axes": list(self._share_axes)}
         options |= {"sizes": dict(self._sizes), "multiple_of": dict(self._multiple_of)}
         options |= as_options(self._operand_halos, self._result_halos)
         if (names := set(self._reductions)) != {"sum"}:
@@ -154,6 +163,37 @@ class Rule:
                 )
         named = set(factors)
         return tuple(factor for factor in in_rule if factor in named)
+
+    def _obstacle_to_sharing(self, *pair: str) -> str | None:
+        """Why one mesh axis can never split both factors."""
+        factors, reduced = set(pair), set(self.reduction_factors)
+        if factors.isdisjoint(self.permutation_factors):
+            return "neither is in permutation_factors, so no device would see the others' blocks"
+        if not factors.isdisjoint(self.need_replication_factors):
+            return "one of them is in need_replication_factors"
+        if any(factors <= set(factors_of(p)) for p in self._operands + self._results):
+            return "one array has both"
+        if factors & reduced and (factors - reduced) & set(factors_of(*self._results)):
+            return "a result would be split over an axis that it is reduced over"
+        return None
+
+    def _checked_pairs(self, given: object) -> tuple[tuple[str, ...], ...]:
+        entries = list(given) if isinstance(given, Iterable) else [given]
+        is_one_pair = entries and all(isinstance(entry, str) for entry in entries)
+        pairs = set()
+        for entry in [given] if is_one_pair else entries:
+            if len(pair := self._checked_factors("share_axes", entry)) != 2:  # type: ignore[arg-type]
+                raise ValueError(
+                    f"share_axes takes pairs of two different factors, as in [('t', 'e')], but "
+                    f"it has {short_repr(entry)}."
+                )
+            if obstacle := self._obstacle_to_sharing(*pair):
+                raise ValueError(
+                    f"The factors {shorten(pair)} of the rule {short_repr(self.spec)} cannot share "
+                    f"a mesh axis, since {obstacle}. Change that, or take them out of share_axes."
+                )
+            pairs.add(pair)
+        return tuple(sorted(pairs))
 
     def _checked_sizes(
         self, option: str, sizes: Mapping[str, int] | None, least: int

@@ -113,7 +113,8 @@ class Signature:
     results: tuple[Array, ...]
     splittable: tuple[Factor, ...]  # with the size that a factor's block count must divide
     permuted: frozenset[str]
-    may_share_axes: frozenset[frozenset[str]]  # pairs of factors
+    may_share_axes: frozenset[frozenset[str]]  # pairs of factors, if the kernel's trace allows it
+    share_axes: frozenset[frozenset[str]]  # those of the pairs that the rule vouches for
     tiles: tuple[Factor, ...] = ()  # from `multiple_of`. `splittable` already allows for them
 
     @cached_property
@@ -122,6 +123,9 @@ class Signature:
         factors = {factor for array in self.operands + self.results for factor in array.factors}
         counts = Counter(factor.name for factor in factors)
         return frozenset(name for name in self.permuted if counts[name] > 1)
+
+    def sharing_only_as_declared(self) -> "Signature":
+        return replace(self, may_share_axes=self.may_share_axes & self.share_axes)
 
     def cotangent_of(self, operand: Array) -> Array:
         """An operand's cotangent is summed over every split factor that the operand lacks."""

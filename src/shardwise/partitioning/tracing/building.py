@@ -133,6 +133,7 @@ def as_op(
     for result in results:
         _check_result(name, result.reduction, result.type)
     signature = replace(signature, operands=operands, results=results)
+    signature = signature.sharing_only_as_declared() if is_builtin else signature
     return Op(name, rule, signature, kernel, names, context, is_builtin, cache, {WHOLE: whole})
 
 

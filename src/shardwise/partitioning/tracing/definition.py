@@ -38,7 +38,7 @@ class Call(NamedTuple):
 class Definition:
     """A kernel, its rule and its parameters.
 
-    `is_builtin` promises that the kernel reads no state, and is right when factors share an axis.
+    `is_builtin` promises that the kernel reads no state.
     """
 
     kernel: Callable[..., Any]

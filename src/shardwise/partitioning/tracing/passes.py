@@ -170,9 +170,9 @@ class Passes:
             results=tuple(x for x in cotangents if inexact((x.type,))),
             # Over a factor that the results lack, a backward kernel may rightly send nothing.
             permuted=op.signature.permuted & {f.name for y in results for f in y.factors},
-            # An operand's cotangent cannot be summed over an axis that also splits the operand.
-            may_share_axes=frozenset(),
         )
+        # The op cannot sum an operand's cotangent over an axis that also splits the operand.
+        signature = signature.sharing_only_as_declared()
         given = (*types, *(_block(results[i], {}) for i in outputs), *self._closed_by_backward)
         traced = trace_whole(name, kernel, given, op.context)
         return as_op(name, op.rule, signature, traced, cache, tuple(x.name for x in inputs))

@@ -8,7 +8,6 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import combinations
 from typing import NamedTuple
 
 import jax
@@ -19,15 +18,15 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from shardwise import _compat
 from shardwise._reasons import because
 from shardwise.partitioning.planning.plan import Plan, Transfer, make_plan
-from shardwise.partitioning.rule.signature import Assignment, Factor, Signature, declared_name
+from shardwise.partitioning.rule.signature import Assignment, Signature, declared_name
 from shardwise.partitioning.tracing.collectives import permute_in_mesh_order, reshard
 from shardwise.partitioning.tracing.context import NO_MESH
-from shardwise.partitioning.tracing.dependencies import dependencies
 from shardwise.partitioning.tracing.fingerprint import Trace
 from shardwise.partitioning.tracing.halos import fold, pad
 from shardwise.partitioning.tracing.jaxprs import calls_host, edited, evaluate, primitives_by_axis
 from shardwise.partitioning.tracing.op import WHOLE, Arrays, Op, Split
 from shardwise.partitioning.tracing.reductions import all_reduce
+from shardwise.partitioning.tracing.sharing import may_share_axes
 from shardwise.shardings.specs import Spec, block_shape, to_partition_spec
 
 
@@ -74,9 +73,9 @@ def choose_plan(
     forward = op.forward_split
     is_same_mesh = forward and forward.mesh.shape_tuple == mesh.shape_tuple
     plan, split = planned(op.signature, forward.assignment if forward and is_same_mesh else None)
-    if op.is_builtin or _may_share_axes(op, trace or op.kept_trace, split):
+    if may_share_axes(op, trace or op.kept_trace, split):
         return plan, split
-    return planned(replace(op.signature, may_share_axes=frozenset()), None)
+    return planned(op.signature.sharing_only_as_declared(), None)
 
 
 def kept_split(op: Op, shardings: Shardings) -> Split:
@@ -150,35 +149,6 @@ def per_device(
 @functools.lru_cache
 def _all_manual(mesh: AbstractMesh) -> AbstractMesh:
     return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
-
-
-def _may_share_axes(op: Op, trace: Callable[[Split], Trace], split: Split) -> bool:
-    """A ring of keys is right when its axis also splits the queries.
-
-    Any other collective would combine different queries, as would a ring of partial results. So
-    might a custom call that communicates, which is why a kernel with no permute does not pass.
-    """
-    pairs = [
-        ({factor, other}, axis)
-        for (factor, axes), (other, other_axes) in combinations(split.factor_axes, 2)
-        for axis in set(axes) & set(other_axes)
-    ]
-    if not pairs:
-        return True
-    used = primitives_by_axis(trace(split).closed.jaxpr)
-    if any(used.get(axis, set()) - {"axis_index"} != {"ppermute"} for _, axis in pairs):
-        return False
-    # A right ring's gradient does pass on sums, so it is the declared kernel that decides.
-    declared = op.declared
-    kernel = declared.trace(declared.own_part_of(split)) if op.source else trace(split)
-    factors = (operand.factors for operand in declared.signature.operands)
-    carried = (
-        {label.name for label in labels if isinstance(label, Factor)} & pair
-        for equation, labels in dependencies(kernel.closed.jaxpr, factors)
-        for pair, axis in pairs
-        if equation.primitive.name == "ppermute" and axis in equation.params["axis_name"]
-    )
-    return all(len(names) < 2 and names <= op.signature.permuted for names in carried)
 
 
 def _warn_of_unused_axes(op: Op, kernel: ClosedJaxpr, split: Split) -> None:
