@@ -58,7 +58,9 @@ def rebuild_vjp(run: Evaluate, equation: JaxprEqn, operands: Arrays) -> Arrays:
         def backward(residuals: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
             given = [zeros_like_aval(x.aval) if type(x) is SymbolicZero else x for x in cotangents]
             pulled = run(_backward_pass(equation, traced, tree), [*residuals, *given])
-            typed = {i: typed_as(x, avals[i]) for i, x in zip(argnums, pulled, strict=True)}
+            typed = {
+                i: typed_as(x, avals[i].to_ct_aval()) for i, x in zip(argnums, pulled, strict=True)
+            }
             return tuple(map(typed.get, range(len(avals))))
 
         return results, Partial(backward, jax.tree.leaves(pull_back))

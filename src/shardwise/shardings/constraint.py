@@ -3,7 +3,7 @@
 import functools
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardwise.shardings.specs import only, to_partition_spec, to_spec
 
@@ -34,12 +34,12 @@ def typed_as(x: jax.Array, type_: jax.core.AbstractValue | jax.ShapeDtypeStruct)
     current, target = (getattr(t, "sharding", None) for t in (jax.typeof(x), type_))
     if current is None:  # a token
         return x
-    rank = jax.typeof(x).ndim
-    spec = ((),) * rank if target is None else to_spec(target.spec, rank)
-    if to_spec(current.spec, rank) == spec:
+    rank, spec = jax.typeof(x).ndim, PartitionSpec() if target is None else target.spec
+    now, wanted = ((to_spec(s, rank), s.reduced, s.unreduced) for s in (current.spec, spec))
+    if now == wanted:
         return x
     mesh = current.mesh if target is None or target.mesh.empty else target.mesh
-    return jax.sharding.reshard(x, NamedSharding(mesh, to_partition_spec(spec)))
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
 def identity(x: jax.Array) -> jax.Array:

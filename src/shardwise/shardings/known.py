@@ -26,6 +26,12 @@ def known_sharding(array: Operand) -> NamedSharding | None:
     return None if value is None else known_sharding(value)
 
 
+def cotangent_sharding(array: jax.Array) -> NamedSharding | None:
+    """`known_sharding`, with `reduced` and `unreduced` axes swapped."""
+    typed = jax.typeof(array).to_ct_aval().sharding
+    return typed if typed.spec.reduced or typed.spec.unreduced else known_sharding(array)
+
+
 def undecided_axes(mesh: AbstractMesh) -> tuple[str, ...]:
     """The axes over which XLA chooses the shardings, after tracing."""
     return tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)

@@ -100,7 +100,7 @@ def _renamed(spec: PartitionSpec, table: _Table) -> PartitionSpec:
             users[axis] = name
         return tuple(axis for _, axis in pairs)
 
-    dims = to_open_spec(PartitionSpec(*spec.partitions), 0)
+    dims = to_open_spec(spec, 0)
     entries = to_partition_spec(tuple(axes and rename(axes) for axes in dims)).partitions
     unreduced, reduced = (frozenset(rename(sorted(s))) for s in (spec.unreduced, spec.reduced))
     # With no unreduced axis left, `update` would still keep the spec's kind of reduction.

@@ -36,7 +36,7 @@ def resolve(
         _check_spec(sharding.spec, shape, sharding.mesh if mesh.empty else mesh, operands)
         return sharding
     if mesh.empty:
-        if not any(to_spec(sharding, 0)):
+        if not any([*to_spec(sharding, 0), sharding.unreduced, sharding.reduced]):
             return None
         raise ValueError(
             f"out_sharding={sharding} names mesh axes, but no operand is on a mesh and none is "
@@ -104,8 +104,11 @@ def _check_spec(
     def refuse(problem: str) -> ValueError:
         return ValueError(f"out_sharding={partition_spec} for a result of shape {shape} {problem}")
 
-    if partition_spec.unreduced or partition_spec.reduced:
-        raise refuse("has reduced or unreduced axes, which ops do not support. Leave them out.")
+    if (partition_spec.unreduced | partition_spec.reduced) - set(mesh.explicit_axes):
+        raise refuse(
+            f"has reduced or unreduced axes, which must be among the mesh's Explicit axes, "
+            f"{mesh.explicit_axes}. Leave the others out."
+        )
     if len(partition_spec) > len(shape):
         raise refuse(f"has {len(partition_spec)} entries. Give at most one for each dimension.")
     spec = to_spec(partition_spec, len(shape))

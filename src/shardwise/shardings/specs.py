@@ -19,7 +19,7 @@ def to_open_spec(partition_spec: PartitionSpec, rank: int) -> OpenSpec:
             return ()
         return entry if isinstance(entry, tuple) else (entry,)
 
-    entries = tuple(axes_of(entry) for entry in partition_spec)
+    entries = tuple(axes_of(entry) for entry in partition_spec.partitions)
     return entries + ((),) * (rank - len(entries))
 
 

@@ -130,4 +130,4 @@ def _random_like(result: jax.Array, seed: int) -> jax.Array:
     """A cotangent of ones would hide a fault: a softmax's gradient is then zero."""
     real, imaginary = np.random.default_rng(seed).normal(size=(2, *result.shape))
     values = real + 1j * imaginary if jnp.iscomplexobj(result) else real
-    return typed_as(jnp.asarray(values, result.dtype), jax.typeof(result))
+    return typed_as(jnp.asarray(values, result.dtype), jax.typeof(result).to_ct_aval())

@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from shardwise._reasons import stated_reason
 from shardwise.analysis.explain.hlo import Instruction
@@ -108,7 +108,7 @@ def _reshard(
 def _spec(sharding: Sharding, rank: int, mesh: Mesh) -> Spec | None:
     if isinstance(sharding, NamedSharding):
         # JAX ignores unreduced axes in what a callback returns.
-        return to_spec(PartitionSpec(*sharding.spec.partitions), rank)
+        return to_spec(sharding.spec, rank)
     if mesh.empty:
         return None
     spec = decode_uneven(sharding, rank, mesh.shape)

@@ -19,7 +19,7 @@ from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import builtin
 from shardwise.partitioning.rule.rule import Rule
 from shardwise.shardings.constraint import typed_as
-from shardwise.shardings.known import known_sharding
+from shardwise.shardings.known import cotangent_sharding
 from shardwise.shardings.specs import Axes
 
 OutShardings = tuple[NamedSharding | None, NamedSharding | None]  # of the output and the lse
@@ -124,16 +124,17 @@ def _attend_bwd(
         return (None,)
     dout = jnp.zeros_like(residuals.out) if dout is None else dout
     primals = [x.query, x.key, x.value] + ([] if bias is None else [bias])
-    out_shardings = [known_sharding(primal) for primal in primals]
+    types = [jax.typeof(primal).to_ct_aval() for primal in primals]
+    out_shardings = list(map(cotangent_sharding, primals))
     if options.repeats > 1:
         out_shardings[1:3] = None, None
     options = options._replace(dbias_shape=None if bias is None else bias.shape)
     arguments = heads.repeat(x, options.repeats), options, residuals, dout, dlse
     dquery, dkey, dvalue, *dbias = attention_backward(*arguments, out_sharding=tuple(out_shardings))
     dkey, dvalue = heads.add_repeats(dkey, x.key), heads.add_repeats(dvalue, x.value)
-    # With Auto axes in the mesh, `known_sharding` gives None, yet the Explicit axes must match.
-    pairs = zip([dquery, dkey, dvalue, *dbias], primals, strict=True)
-    return (Operands(*(typed_as(g.astype(p.dtype), jax.typeof(p)) for g, p in pairs)),)
+    # With Auto axes in the mesh, `cotangent_sharding` gives None, yet the Explicit axes must match.
+    pairs = zip([dquery, dkey, dvalue, *dbias], types, strict=True)
+    return (Operands(*(typed_as(g.astype(type_.dtype), type_) for g, type_ in pairs)),)
 
 
 attend.defvjp(_attend_fwd, _attend_bwd, symbolic_zeros=True)

@@ -38,7 +38,7 @@ def run(call: Call, out_shardings: OutShardings) -> list[jax.Array]:
                 "its backward kernel returns no cotangent for that. Pass the array as an operand."
             )
         arrays = [primal.value for primal in primals]
-        operands, avals = arrays[:count], [jax.typeof(array) for array in arrays[:count]]
+        operands, avals = arrays[:count], [jax.typeof(x).to_ct_aval() for x in arrays[:count]]
         shardings = at_the_call(op, arrays[:end], out_shardings)
         shardings = shardings if shardings and shardings.axis_sizes else None
         forward_op, backward_op, sources = _ops(passes, shardings)
@@ -47,7 +47,11 @@ def run(call: Call, out_shardings: OutShardings) -> list[jax.Array]:
         like_operands: OutShardings = (None,) * len(argnums)
         if shardings:
             kept = shardings.named(_residual_specs(forward_op, result_count))
-            like_operands = shardings.named([shardings.in_specs[index] for index in argnums])
+            like_operands = tuple(
+                avals[i].sharding if avals[i].sharding.spec.unreduced else sharding
+                for i, sharding in enumerate(shardings.named(shardings.in_specs))
+                if i in argnums
+            )
         results = primitive.call(forward_op, operands + arrays[end:middle], out_shardings + kept)
         if backward_op.forward_split:  # before the backward kernel's closure can change
             backward_op.kept_trace(backward_op.forward_split)
