@@ -16,6 +16,7 @@ from jax._src import custom_partitioning as _custom_partitioning
 from jax._src import mesh as _mesh
 from jax._src import pjit as _pjit
 from jax._src import sharding_impls as _sharding_impls
+from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lib import utils as _jaxlib_utils
@@ -180,6 +181,21 @@ def scan_operands(
     start = equation.params["num_consts"]
     end = start + equation.params["num_carry"]
     return operands[:start], operands[start:end], operands[end:]
+
+
+def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Gives `grad` a rule of its own, in place of the jvp rule. JAX's table has no public name.
+
+    `rule(nonzero, primals, **params)` returns the results, which of them have tangents, and the
+    function from tangents to tangents. From JAX 0.11 a rule has a second kind of residuals.
+    """
+    residuals = (None,) * (1 if jax.__version_info__ < (0, 11) else 2)
+
+    def linearize(_: bool, nonzero: list[bool], *primals: Any, **params: Any) -> tuple[Any, ...]:
+        results, nonzero, linear = rule(nonzero, primals, **params)
+        return results, nonzero, *residuals, lambda *args: linear(args[len(residuals) :])
+
+    _ad.primitive_linearizations[primitive] = linearize
 
 
 def varying_axes_unchecked() -> AbstractContextManager[None]:

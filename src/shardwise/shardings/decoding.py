@@ -1,5 +1,7 @@
 """Converts any sharding, such as one that XLA chose, to a spec of named mesh axes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from jax.sharding import Sharding
 
@@ -13,15 +15,12 @@ def decode(sharding: Sharding | None, shape: tuple[int, ...], axis_sizes: AxisSi
     A dimension that is split over part of an axis, or in an order that the mesh cannot express,
     keeps those leading axes that do describe it.
     """
-    tiling = None if sharding is None else to_hlo_sharding(sharding, len(shape))
-    if tiling is None or not tiling.is_tiled():
+    if (blocks := _block_indices(sharding, len(shape))) is None:
         return ((),) * len(shape)
     mesh_shape = tuple(axis_sizes.values())
     coordinates = dict(
         zip(axis_sizes, np.indices(mesh_shape).reshape(len(mesh_shape), -1), strict=True)
     )
-    counts = tiling.tile_assignment_dimensions()
-    blocks = np.unravel_index(np.argsort(tiling.tile_assignment_devices()), counts)
 
     def leading_axes(block: np.ndarray, count: int) -> Axes:
         for axis, size in axis_sizes.items():
@@ -31,7 +30,7 @@ def decode(sharding: Sharding | None, shape: tuple[int, ...], axis_sizes: AxisSi
         return ()
 
     return tuple(
-        dividing_prefix(leading_axes(blocks[dim], counts[dim]), size, axis_sizes)
+        dividing_prefix(leading_axes(blocks[dim], blocks[dim].max() + 1), size, axis_sizes)
         for dim, size in enumerate(shape)
     )
 
@@ -39,3 +38,22 @@ def decode(sharding: Sharding | None, shape: tuple[int, ...], axis_sizes: AxisSi
 def decode_uneven(sharding: Sharding | None, rank: int, axis_sizes: AxisSizes) -> Spec:
     """`decode`, but it keeps axes that do not divide their dimension."""
     return decode(sharding, (0,) * rank, axis_sizes)  # any axes divide 0
+
+
+def cuts_in(sharding: Sharding | None, rank: int) -> Iterator[int]:
+    """The cuts after which mesh axes can describe the sharding: see `parts.py`."""
+    blocks, stride = _block_indices(sharding, rank), 1
+    while blocks is not None and stride < blocks.shape[1]:
+        # Along one part, the index of a device's block grows by equal steps.
+        along = blocks[:, ::stride]
+        is_even = (along == np.outer(along[:, 1], np.arange(along.shape[1]))).all(0)
+        yield (stride := stride * max(2, int(np.cumprod(is_even).sum())))
+
+
+def _block_indices(sharding: Sharding | None, rank: int) -> np.ndarray | None:
+    """For each dimension and each device, the index of its block. None if nothing is split."""
+    tiling = None if sharding is None else to_hlo_sharding(sharding, rank)
+    if tiling is None or not tiling.is_tiled():
+        return None
+    places = np.argsort(tiling.tile_assignment_devices())
+    return np.array(np.unravel_index(places, tiling.tile_assignment_dimensions()))[:rank]

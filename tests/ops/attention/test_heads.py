@@ -6,8 +6,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
-from shardwise.ops.attention import heads
-from tests.helpers import has_sharding, make_mesh, put, random
+from tests.helpers import has_sharding, make_mesh, put, random, traffic
 from tests.ops.attention.cases import (
     BATCH,
     HEADS,
@@ -65,20 +64,20 @@ def test_the_ring_carries_no_copies_of_a_key_head(mesh):
     assert report.bytes == 2 * 3 * arrays["key"].nbytes // 4
 
 
-def test_heads_are_repeated_only_as_far_as_the_queries_may_be_split():
-    def repeats(query, traced=True):
-        found = []
+def test_one_key_head_that_is_split_by_tokens_stays_where_it_is(mesh):
+    keys = random(BATCH, 256, 1, 5)
+    arrays = operands(heads=8) | {"key": keys, "value": keys + 1}
+    placed = place(arrays, mesh, P(None, None, "y"), P(None, "y"))
+    assert "reduce-scatter" in assert_matches_jax(placed)[1]
+    # The queries are gathered and the output is scattered. A row also has two sums and two results.
+    query, rows = arrays["query"].nbytes, arrays["query"].nbytes // 5
+    assert traffic(forward(), placed).bytes <= 2 * query * 3 // 4 + 3 * rows * 3 // 2
 
-        def note(query):
-            found.append(heads.repeats_needed(query, random(BATCH, KEYS, 2, 5), None))
 
-        jax.jit(note).trace(query) if traced else note(query)
-        return found[0]
-
-    query = random(BATCH, QUERIES, 16, 5)
-    auto, explicit = (make_mesh(kind, x=2, y=4) for kind in (AxisType.Auto, AxisType.Explicit))
-    assert repeats(query) == 1
-    assert repeats(put(query, explicit, P("x", "y"))) == 1
-    assert repeats(put(query, explicit, BY_HEADS)) == 2
-    assert repeats(put(query, auto, P("x", "y")), traced=False) == 1
-    assert repeats(put(query, auto, P("x", "y"))) == 4
+@pytest.mark.parametrize(("key_heads", "query_heads"), [(2, 12), (6, 12), (3, 12), (10, 40)])
+def test_keys_that_are_split_as_far_as_they_can_be_do_not_move(mesh, key_heads, query_heads):
+    arrays = operands(heads=query_heads, key_heads=key_heads)
+    keys = P(None, None, "x" if key_heads % 2 == 0 else None)
+    placed = place(arrays, mesh, P(None, None, ("x", "y") if query_heads == 40 else "x"), keys)
+    assert traffic(forward(), placed).kinds == []
+    assert_matches_jax(placed)

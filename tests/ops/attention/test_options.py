@@ -97,14 +97,15 @@ def test_every_option_at_once_on_the_ring(mesh, arrays, options):
     [
         (AxisType.Auto, P("x", None, "y"), P("x", None, "y"), P("x"), {}, set()),
         (AxisType.Explicit, P(None, "y"), P(), P(), {}, {REDUCE}),
-        (AxisType.Auto, P("x"), TOKENS, P(), {}, {REDUCE}),
+        (AxisType.Auto, P("x"), TOKENS, (P("x"), TOKENS), {}, {REDUCE}),
         (AxisType.Explicit, TOKENS, TOKENS, P(), {"balance": False}, {PERMUTE}),
         (AxisType.Auto, TOKENS, TOKENS, P("x"), {"implementation": "xla"}, {PERMUTE}),
     ],
     ids=["heads", "queries", "keys", "unbalanced", "portable"],
 )
 def test_other_splits(axis_type, query, key, ids, options, kinds):
-    placed = place(packed(), make_mesh(axis_type, x=2, y=4), query, key, segment_ids=ids)
+    placed = place(packed(), mesh := make_mesh(axis_type, x=2, y=4), query, key)
+    placed["segment_ids"] = jax.tree.map(lambda spec: put(IDS, mesh, spec), ids)
     assert check(placed, is_causal=True, **options)[1] == kinds
 
 

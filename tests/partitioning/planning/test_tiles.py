@@ -32,7 +32,8 @@ tiled = sw.partitioned("m n -> m n", need_replication_factors="n", multiple_of={
 
 
 @pytest.mark.parametrize(
-    ("rows", "axes"), [(64, ("x", "y")), (32, ("y",)), (96, ("y",)), (48, ("x",)), (24, ())]
+    ("rows", "axes"),
+    [(64, ("x", "y")), (32, ("x", "y:(1)2")), (96, ("x", "y:(1)2")), (48, ("x",)), (24, ())],
 )
 def test_the_plan_keeps_the_axes_that_leave_the_most_blocks(any_mesh, maybe_jit, rows, axes):
     value = random(rows, 5)
@@ -53,9 +54,11 @@ def test_the_plan_and_the_report_name_the_tile(any_mesh):
     assert "multiple" not in repr(tiled.plan(put(random(64, 5), any_mesh, P(("x", "y")))))
 
 
-def test_a_mesh_axis_is_used_whole_or_not_at_all(axis_type):
+def test_four_tiles_take_half_of_an_axis_of_eight(axis_type):
     x = put(random(32, 5), make_mesh(axis_type, x=8), P("x"))
-    assert tiled.plan(x).operands[0].local_shape == (32, 5)
+    assert tiled.plan(x).operands[0].local_shape == (8, 5)
+    (gather,) = sw.explain(tiled, x).collectives
+    assert (gather.kind, gather.axes, gather.bytes) == ("all-gather", ("part of x",), 4 * 4 * 5)
     assert_close(jax.jit(tiled)(x), within_tiles(np.asarray(x)))
 
 
@@ -83,7 +86,7 @@ def test_tiles_of_a_factor_that_shrinks(mesh):
 
     op = sw.partitioned("m n -> m n", permutation_factors="m", multiple_of={"m": 8})(pool)
     x = put(random(32, 5), mesh, P(("x", "y")))
-    assert op.plan(x).factor_axes["m"] == ("y",)
+    assert op.plan(x).factor_axes["m"] == ("x", "y:(1)2")
     assert_close(jax.jit(op)(x), pool(np.asarray(x)))
 
 

@@ -177,7 +177,7 @@ def dot_product_attention(
         implementation=implementation,
         balance=bool(balance),
         return_lse=bool(return_lse),
-        repeats=heads.repeats_needed(x.query, x.key, batched[0]),
+        head_groups=heads.group_count(x.query, x.key.shape[2], batched[0]),
     )
     out, lse = passes.attend(x, options, batched)
 

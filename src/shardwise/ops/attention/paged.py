@@ -1,7 +1,7 @@
 """`paged_attention`: one decode step over a paged cache, without resharding the cache."""
 
-import math
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from shardwise._reasons import because
+from shardwise.ops.attention import heads
 from shardwise.ops.attention.arguments import check_dtypes, static_soft_cap, with_static_scale
 from shardwise.ops.attention.kernels import decode
 from shardwise.ops.attention.kernels.operands import Options
 from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import builtin
+from shardwise.partitioning.planning.resharding import steps
 from shardwise.partitioning.rule.rule import Rule
-from shardwise.shardings.known import known_sharding, mesh_of
+from shardwise.partitioning.tracing.collectives import reshard
 from shardwise.shardings.out_sharding import OutSharding
-from shardwise.shardings.specs import Axes, Spec, block_count, to_spec
+from shardwise.shardings.specs import Axes, Spec
 
 
 def paged_attention(
@@ -90,8 +92,8 @@ def paged_attention(
     _check(q, *rest)
     q, scale = with_static_scale(q, scale)
     options = Options(scale, static_soft_cap(logits_soft_cap))
-    grouped = _splits_between_groups(q, len(k_pages))
-    return paged_decode((q, *rest), options, grouped, out_sharding=out_sharding)
+    options = options._replace(head_groups=heads.group_count(q, len(k_pages), None))
+    return paged_decode((q, *rest, k_pages), options, out_sharding=out_sharding)
 
 
 def _as_cache(pages: ArrayLike) -> Array:
@@ -121,12 +123,12 @@ def _check(q: Array, k_pages: Array, v_pages: Array, lengths: Array, page_indice
             "q must be (batch, heads, dim), and k_pages and v_pages must both be "
             f"(kv_heads, pages, page_size, dim). {shapes}"
         )
-    batch, heads, dim = q.shape
+    batch, query_heads, dim = q.shape
     if dim != k_pages.shape[3] or not dim:
         raise ValueError(f"q and the pages must have one last dimension, above 0. {shapes}")
-    if not (heads and len(k_pages)) or heads % len(k_pages):
+    if not (query_heads and len(k_pages)) or query_heads % len(k_pages):
         raise ValueError(
-            f"The query heads ({heads}) must be a positive multiple of the key heads "
+            f"The query heads ({query_heads}) must be a positive multiple of the key heads "
             f"({len(k_pages)}), which are the first dimension of the pages. {shapes}"
         )
     check_dtypes("q, k_pages and v_pages", q, k_pages, v_pages, convert="q")
@@ -138,46 +140,29 @@ def _check(q: Array, k_pages: Array, v_pages: Array, lengths: Array, page_indice
             )
 
 
-# The batch and head factors are dot_product_attention's. Where a mesh axis may split both the key
-# heads and their groups, no factor can be given that axis, and repeating the key heads would copy
-# the cache. Then the query heads get a factor of their own, and the kernel pairs the heads up.
-_GROUPED = Rule(
-    "b (h r) d, h p s d, h p s d, b, b i -> b (h r) d",
-    need_replication_factors=("d",),
-    permutation_factors=("p",),
-    share_axes=[("p", "b"), ("p", "r")],
-)
-_UNGROUPED = Rule(
-    "b n d, h p s d, h p s d, b, b i -> b n d",
-    need_replication_factors=("d",),
-    permutation_factors=("n", "h", "p"),
-    share_axes=[(ours, theirs) for ours in "bn" for theirs in "hp"],
-)
+def _rule(arrays: Sequence[jax.ShapeDtypeStruct], options: Options) -> Rule:
+    """The cache's heads are a factor of their own, since even a slice of the cache is a copy.
 
-
-def _rule(arrays: Sequence[jax.ShapeDtypeStruct], options: Options, grouped: bool) -> Rule:
-    return _GROUPED if grouped else _UNGROUPED
-
-
-def _splits_between_groups(q: Array, key_heads: int) -> bool:
-    """Whether every device is sure to hold whole groups of query heads, or part of the only one."""
-    if (sharding := known_sharding(q)) is not None:
-        blocks = block_count(to_spec(sharding.spec, 3)[1], sharding.mesh.shape)
-    else:
-        blocks = mesh_of([q]).size or 1
-    return key_heads == 1 or key_heads % math.gcd(blocks, q.shape[1]) == 0
+    The last operand is the keys again, and is never read. It links the two kinds of head for
+    propagation, and for the result's default sharding.
+    """
+    return Rule(
+        "b (h r) d, c p s d, c p s d, b, b i, (h k) pages s d -> b (h r) d",
+        need_replication_factors=("d",),
+        permutation_factors=("c", "p"),
+        share_axes=product("bhr", "cp"),
+        sizes={"h": options.head_groups},
+    )
 
 
 def _resplit(x: Array, source: Spec, target: Spec) -> Array:
-    """Reshards a block from `source` to `target`, with all-gathers and slices."""
-    changes = [(d, source[d], new) for d, new in enumerate(target) if source[d] != new]
+    """Reshards a block whose leading dimensions are split as `source`."""
+    whole = ((),) * (x.ndim - len(source))
+    source, target = source + whole, target + whole
+    sizes = {axis: lax.axis_size(axis) for axis in sum(source + target, ())}
+    shape = tuple(n * lax.axis_size(axes) for n, axes in zip(x.shape, source, strict=True))
     with because("the queries are split differently from the cache, which stays in place"):
-        for dimension, old, _ in changes:
-            x = lax.all_gather(x, old, axis=dimension, tiled=True) if old else x
-    for dimension, _, new in changes:
-        size = x.shape[dimension] // lax.axis_size(new)
-        x = lax.dynamic_slice_in_dim(x, lax.axis_index(new) * size, size, dimension)
-    return x
+        return reshard(x, steps(shape, source, target, sizes), sizes)
 
 
 def _int32(x: Array | np.ndarray) -> Array:
@@ -186,15 +171,13 @@ def _int32(x: Array | np.ndarray) -> Array:
     return jnp.asarray(x.clip(max(int32.min, own.min), min(int32.max, own.max)).astype(jnp.int32))
 
 
-@builtin(_rule, static_argnames=("options", "grouped"))
+@builtin(_rule, static_argnames=("options",))
 @standard_promotion()
-def paged_decode(
-    arrays: Sequence[Array], options: Options, grouped: bool, mesh_axes: Mapping[str, Axes]
-) -> Array:
+def paged_decode(arrays: Sequence[Array], options: Options, mesh_axes: Mapping[str, Axes]) -> Array:
     """Reshards the queries to match the cache, attends, and reshards the result back."""
-    q, k_pages, v_pages, *indices = arrays
-    batch_axes, key_axes, page_axes = mesh_axes["b"], mesh_axes["h"], mesh_axes["p"]
-    head_axes = key_axes + mesh_axes["r"] if grouped else mesh_axes["n"]
+    q, k_pages, v_pages, *indices, _ = arrays
+    batch_axes, key_axes, page_axes = mesh_axes["b"], mesh_axes["c"], mesh_axes["p"]
+    head_axes = mesh_axes["h"] + mesh_axes["r"]
     local_batch_axes = tuple(axis for axis in batch_axes if axis not in key_axes + page_axes)
     group_axes = head_axes[len(key_axes) :]
     if key_axes + group_axes != head_axes or set(group_axes) & {*page_axes, *local_batch_axes}:
@@ -210,14 +193,13 @@ def paged_decode(
 def _attend(arrays: Sequence[Array], options: Options, group_axes: Axes, page_axes: Axes) -> Array:
     """Attends to this device's pages. `group_axes` split the query heads but not the key heads."""
     q, k_pages, v_pages, lengths, table = arrays
-    heads, (key_heads, pages, page_size, _) = q.shape[1], k_pages.shape
-    group = heads * lax.axis_size(group_axes) // key_heads
-    run_starts = lax.axis_index(group_axes) * heads + jnp.arange(0, heads, math.gcd(heads, group))
+    key_heads, pages, page_size, _ = k_pages.shape
     own_table = table - lax.axis_index(page_axes) * pages
-    block = decode.PagedBlock(q, k_pages, v_pages, lengths, own_table, _int32(run_starts // group))
+    runs = heads.key_heads_of_runs(q.shape[1], key_heads, group_axes)
+    block = decode.PagedBlock(q, k_pages, v_pages, lengths, own_table, runs)
     result = decode.attend(block, options)
     with because("the cache is split by pages, so each device has seen only some of the tokens"):
-        result = result.merge_over(page_axes, packed=True)
+        result = result.merge_over(page_axes)
 
     needed = jnp.arange(table.shape[1]) * page_size < lengths[:, None]
     missing = needed & ((table < 0) | (table >= pages * lax.axis_size(page_axes)))

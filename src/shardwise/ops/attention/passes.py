@@ -17,7 +17,7 @@ from shardwise.ops.attention.ring import Residuals
 from shardwise.ops.attention.ring_schedule import make_schedule
 from shardwise.ops.promotion import standard_promotion
 from shardwise.partitioning.partitioned import builtin
-from shardwise.partitioning.rule.rule import Rule
+from shardwise.partitioning.rule.rule import Rule, RuleOfPartialSums
 from shardwise.shardings.constraint import typed_as
 from shardwise.shardings.known import cotangent_sharding
 from shardwise.shardings.specs import Axes
@@ -25,7 +25,7 @@ from shardwise.shardings.specs import Axes
 OutShardings = tuple[NamedSharding | None, NamedSharding | None]  # of the output and the lse
 _Saved = tuple[Operands, Residuals, jax.Array | None]  # the last is the bias, if differentiated
 
-_QUERIES, _KEYS, _VALUES = "b t (h r) d", "b s h d", "b s h e"
+_QUERIES, _KEYS, _VALUES = "b t (h r) d", "b s (h k) d", "b s (h k) e"
 _OUT, _ROWS = "b t (h r) e", "b t (h r)"
 
 # For `jax.checkpoint` policies. The correction is a part of the log-sum-exp.
@@ -38,41 +38,49 @@ def _scores_pattern(shape: tuple[int, ...], name: str) -> str:
     return " ".join(f"{name}{i}" if size == 1 else f for i, (f, size) in enumerate(factors))
 
 
-def _rule(x: Operands, residuals: list[str], results: list[str], summed: list[str]) -> Rule:
+def _rule(x: Operands, options: Options, residuals: list[str], results: list[str]) -> Rule:
+    """Each result is summed over the split factors that it lacks."""
     operands = [_QUERIES, _KEYS, _VALUES]
     scores = {"bias": x.bias, "mask": x.mask}
     operands += [_scores_pattern(a.shape, name) for name, a in scores.items() if a is not None]
     operands += ["b" for lengths in (x.query_lengths, x.key_lengths) if lengths is not None]
     operands += [] if x.query_segments is None else ["b t", "b s"]
-    return Rule(
+    return RuleOfPartialSums(
         f"{', '.join(operands + residuals)} -> {', '.join(results)}",
-        reduction_factors=summed,
-        need_replication_factors=("r", "d", "e"),
+        reduction_factors=("b", "t", "h", "r", "s"),
+        need_replication_factors=("k", "d", "e"),
         permutation_factors=("t", "s"),
         share_axes=[("t", "s")],
+        sizes={"h": options.head_groups},
     )
 
 
 def _forward_rule(x: Operands, options: Options) -> Rule:
-    return _rule(x, [], [_OUT, _ROWS, _ROWS], [])
+    return _rule(x, options, [], [_OUT, _ROWS, _ROWS])
 
 
 def _backward_rule(
-    x: Operands, options: Options, residuals: Residuals, dout: object, dlse: object
+    x: Operands, options: Options, residuals: object, dout: object, delta: object
 ) -> Rule:
-    results, summed = [_QUERIES, _KEYS, _VALUES], []
+    results = [_QUERIES, _KEYS, _VALUES]
     if shape := options.dbias_shape:
         results.append(_scores_pattern(shape, "bias"))
-        summed = [factor for factor, size in zip("bh", shape, strict=False) if size == 1]
-    cotangents = [_OUT] if dlse is None else [_OUT, _ROWS]
-    return _rule(x, [_OUT, _ROWS, _ROWS, *cotangents], results, summed)
+    return _rule(x, options, [_OUT, _ROWS, _ROWS, _OUT, _ROWS], results)
+
+
+def _with_own_key_heads(x: Operands, axes: Axes) -> tuple[Operands, jax.Array | None]:
+    """The block with the key heads that its query heads read, and their indices if they differ."""
+    if not axes or x.key.shape[2] == 1:
+        return x, None
+    indices = heads.key_heads_of_runs(x.query.shape[2], x.key.shape[2], axes)
+    return x._replace(key=x.key[:, :, indices], value=x.value[:, :, indices]), indices
 
 
 @builtin(_forward_rule, static_argnames=("options",))
 @standard_promotion()
 def attention_forward(x: Operands, options: Options, mesh_axes: Mapping[str, Axes]) -> Residuals:
     schedule = make_schedule(x, options, mesh_axes["t"], mesh_axes["s"])
-    return ring.forward(heads.drop_repeats(x, options.repeats), options, schedule)
+    return ring.forward(_with_own_key_heads(x, mesh_axes["r"])[0], options, schedule)
 
 
 @builtin(_backward_rule, static_argnames=("options",))
@@ -82,13 +90,15 @@ def attention_backward(
     options: Options,
     residuals: Residuals,
     dout: jax.Array,
-    dlse: jax.Array | None,
+    delta: jax.Array,
     mesh_axes: Mapping[str, Axes],
 ) -> Arrays:
     schedule = make_schedule(x, options, mesh_axes["t"], mesh_axes["s"])
-    block = heads.drop_repeats(x, options.repeats)
-    dquery, dkey, dvalue, dbias = ring.backward(block, options, schedule, residuals, dout, dlse)
-    dkey, dvalue = (heads.pad_repeats(gradient, x.key.shape[2]) for gradient in (dkey, dvalue))
+    block, indices = _with_own_key_heads(x, mesh_axes["r"])
+    dquery, dkey, dvalue, dbias = ring.backward(block, options, schedule, residuals, dout, delta)
+    if indices is not None:
+        pairs = (x.key, dkey), (x.value, dvalue)
+        dkey, dvalue = (jnp.zeros(a.shape, g.dtype).at[:, :, indices].add(g) for a, g in pairs)
     return (dquery, dkey, dvalue) if dbias is None else (dquery, dkey, dvalue, dbias)
 
 
@@ -99,7 +109,6 @@ def attend(x: Operands, options: Options, out_shardings: OutShardings) -> Arrays
 
 
 def _forward(x: Operands, options: Options, out_shardings: OutShardings) -> Residuals:
-    x = heads.repeat(x, options.repeats)
     return attention_forward(x, options, out_sharding=(*out_shardings, out_shardings[1]))
 
 
@@ -123,17 +132,17 @@ def _attend_bwd(
     if dout is None and dlse is None:
         return (None,)
     dout = jnp.zeros_like(residuals.out) if dout is None else dout
+    # Here, so that `out` need not move to where the keys are.
+    delta = (dout.astype(residuals.lse.dtype) * residuals.out.astype(residuals.lse.dtype)).sum(-1)
+    if dlse is not None:
+        delta -= typed_as(dlse, jax.typeof(delta))
     primals = [x.query, x.key, x.value] + ([] if bias is None else [bias])
     types = [jax.typeof(primal).to_ct_aval() for primal in primals]
     out_shardings = list(map(cotangent_sharding, primals))
-    if options.repeats > 1:
-        out_shardings[1:3] = None, None
     options = options._replace(dbias_shape=None if bias is None else bias.shape)
-    arguments = heads.repeat(x, options.repeats), options, residuals, dout, dlse
-    dquery, dkey, dvalue, *dbias = attention_backward(*arguments, out_sharding=tuple(out_shardings))
-    dkey, dvalue = heads.add_repeats(dkey, x.key), heads.add_repeats(dvalue, x.value)
+    gradients = attention_backward(x, options, residuals, dout, delta, out_sharding=out_shardings)
     # With Auto axes in the mesh, `cotangent_sharding` gives None, yet the Explicit axes must match.
-    pairs = zip([dquery, dkey, dvalue, *dbias], types, strict=True)
+    pairs = zip(gradients, types, strict=True)
     return (Operands(*(typed_as(g.astype(type_.dtype), type_) for g, type_ in pairs)),)
 
 

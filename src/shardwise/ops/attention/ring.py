@@ -1,7 +1,7 @@
 """Attention's per-device functions, for any split of the two sequences.
 
 The queries stay where they are. Over the mesh axes that split both sequences, the keys and values
-go round a ring. Over those that split only one, nothing travels, and partial results are summed.
+go round a ring. Over those that split only one, nothing travels, and the op sums the results.
 On each device, the bias and the mask have a column for every key of the whole sequence. The keys'
 segment ids travel with the keys.
 """
@@ -47,7 +47,7 @@ class Residuals(NamedTuple):
 
 
 def forward(x: Operands, options: Options, schedule: RingSchedule) -> Residuals:
-    """This device's blocks of the results. The output has the values' dtype."""
+    """This device's terms of the results. The output has the values' dtype."""
     if not schedule.key_axes:
         return Residuals.of(dispatch.forward(_only_block(x, schedule), options), x.value.dtype)
 
@@ -57,9 +57,10 @@ def forward(x: Operands, options: Options, schedule: RingSchedule) -> Residuals:
     empty = Attended.fully_masked(_zeros(x.query, x.query.dtype, schedule), x.value)
     softmax, _ = _circulate(attend, x, options, schedule, None, (empty, ()))
     with because("each device attended to some of the keys, so the results are merged"):
-        softmax = softmax.merge_over(schedule.key_only_axes)
+        softmax = softmax.term_of_merge(schedule.key_only_axes)
     out, *rows = Residuals.of(softmax, x.value.dtype)
     stacked = jnp.stack(rows, -1)  # for one permute, not two
+    stacked = jnp.where(jax.lax.axis_index(schedule.key_only_axes) == 0, stacked, 0)  # summed too
     out, stacked = schedule.from_chunks((out, stacked), schedule.query_axes)
     return Residuals(out, *jnp.unstack(stacked, axis=-1))
 
@@ -70,16 +71,13 @@ def backward(
     schedule: RingSchedule,
     residuals: Residuals,
     dout: jax.Array,
-    dlse: jax.Array | None,
+    delta: jax.Array,
 ) -> Gradients:
-    """This device's blocks of the gradients, in `sum_dtype` and summed over both sequences."""
+    """This device's terms of the gradients, in `sum_dtype`. `delta` is `dout · out - dlse`."""
     out, lse, correction = residuals
     # The gradients are linear in the weights and in `dout`, so `correction` can scale either.
     corrected = dout * correction[..., None]
-    delta = (corrected * out).sum(-1)
-    if dlse is not None:
-        delta -= dlse * correction
-    inputs = BackwardInputs(lse, delta, corrected.astype(dout.dtype))
+    inputs = BackwardInputs(lse, delta * correction, corrected.astype(dout.dtype))
 
     def accumulate(block: Operands, inputs: BackwardInputs, sums: _Sums) -> _Sums:
         (dquery, dbias), (dkey, dvalue) = sums
@@ -100,13 +98,6 @@ def backward(
         query_sums, key_sums = _circulate(accumulate, x, options, schedule, chunks, zeros)
         dquery, dbias = schedule.from_chunks(query_sums, schedule.query_axes)
         dkey, dvalue = schedule.from_chunks(key_sums, schedule.key_axes)
-
-    is_one_row = options.dbias_shape is not None and options.dbias_shape[2] == 1
-    same_bias_axes = schedule.query_axes if is_one_row else ()
-    with because("each device has a part of this gradient, from its part of the sequence"):
-        dquery = jax.lax.psum(dquery, schedule.key_only_axes)
-        dkey, dvalue = jax.lax.psum((dkey, dvalue), schedule.query_only_axes)
-        dbias = jax.lax.psum(dbias, schedule.key_only_axes + same_bias_axes)
     return dquery, dkey, dvalue, dbias
 
 

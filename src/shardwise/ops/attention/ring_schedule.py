@@ -33,10 +33,6 @@ class RingSchedule(NamedTuple):
         return tuple(axis for axis in self.key_axes if axis in self.query_axes)
 
     @property
-    def query_only_axes(self) -> Axes:
-        return tuple(axis for axis in self.query_axes if axis not in self.key_axes)
-
-    @property
     def key_only_axes(self) -> Axes:
         return tuple(axis for axis in self.key_axes if axis not in self.query_axes)
 

@@ -1,13 +1,14 @@
 """Runs Shardy's propagation on a lowered program, and reads the shardings of its placeholders."""
 
 import functools
-from itertools import takewhile
 from typing import NamedTuple
 
+import jax
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from shardwise.shardings.parts import cut_mesh, strides_of
 from shardwise.shardings.specs import to_partition_spec
 
 SITE = "shardwise_site"  # the key in `set_xla_metadata` for the number of a call site
@@ -67,20 +68,31 @@ def _sharding_of(value: ir.Value) -> ir.Attribute | None:
 
 
 def _named_sharding(attribute: ir.Attribute, symbols: ir.SymbolTable) -> NamedSharding | None:
-    """A dimension keeps the axes that come before any sub-axis, which no spec can name."""
+    """On a finer mesh, if a dimension is split over a part of an axis."""
     sharding = sdy.TensorShardingAttr(attribute)
     declaration = symbols[ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value]
     axes = [sdy.MeshAxisAttr(axis) for axis in sdy.MeshAttr(declaration.attributes["mesh"]).axes]
     if not axes:  # one device, as around a host callback
         return None
     sizes, names = zip(*((axis.size, axis.name) for axis in axes), strict=True)
-    dimensions = [
-        map(sdy.AxisRefAttr, sdy.DimensionShardingAttr(dimension).axes)
-        for dimension in sharding.dimension_shardings
-    ]
-    spec = tuple(
-        tuple(axis.name for axis in takewhile(lambda axis: axis.sub_axis_info is None, dimension))
-        for dimension in dimensions
-    )
     mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names))
-    return NamedSharding(mesh, to_partition_spec(spec))
+
+    def bounds(attribute: ir.Attribute) -> tuple[int, int]:
+        """The strides at the two ends of an axis or a sub-axis."""
+        axis = sdy.AxisRefAttr(attribute)
+        low = strides_of(mesh.shape)[axis.name]
+        high = low * mesh.shape[axis.name]
+        if axis.sub_axis_info is None:
+            return low, high
+        part = sdy.SubAxisInfoAttr(axis.sub_axis_info)
+        return high // part.pre_size // part.size, high // part.pre_size
+
+    dims = [
+        list(map(bounds, sdy.DimensionShardingAttr(d).axes)) for d in sharding.dimension_shardings
+    ]
+    finer, _ = cut_mesh(mesh, jax.tree.leaves(dims))
+    strides = {a: stride for a, stride in strides_of(finer.shape).items() if finer.shape[a] > 1}
+    spec = (
+        tuple(a for low, high in dim for a in strides if low <= strides[a] < high) for dim in dims
+    )
+    return NamedSharding(finer, to_partition_spec(tuple(spec)))

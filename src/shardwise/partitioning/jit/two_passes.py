@@ -24,11 +24,12 @@ from shardwise.partitioning.lowering import functions, routes
 from shardwise.partitioning.lowering.callbacks import with_rule
 from shardwise.partitioning.lowering.functions import ArrayFunction, auto_mesh, avals_in
 from shardwise.partitioning.lowering.shard_map import through_shard_map
+from shardwise.partitioning.lowering.shardings import of_propagation
 from shardwise.partitioning.tracing.building import plain_type, type_of_operand
 from shardwise.partitioning.tracing.context import set_to
 from shardwise.partitioning.tracing.op import Op
 from shardwise.partitioning.tracing.per_device import Shardings
-from shardwise.shardings.decoding import decode
+from shardwise.shardings.decoding import decode_uneven
 from shardwise.shardings.known import mesh_in_effect
 from shardwise.shardings.specs import Spec, only
 
@@ -38,7 +39,7 @@ _Pass = Callable[[LoweringRuleContext, CallSite, AbstractMesh], ArrayFunction]
 class _FirstPass(NamedTuple):
     shardings: Mapping[int, Propagated]  # by the site's number
     devices: tuple[jax.Device, ...] | None  # None on an AbstractMesh
-    mapped: Callable[[Op, Shardings], ArrayFunction]  # cached, since most calls are alike
+    mapped: Callable[..., ArrayFunction]  # cached, since most calls are alike
 
 
 _first_pass: ContextVar[Callable[[], _FirstPass]] = ContextVar("first_pass")
@@ -94,28 +95,29 @@ def _propagated(ctx: LoweringRuleContext, site: CallSite, mesh: AbstractMesh) ->
     dead = Propagated((None,) * len(ctx.avals_in), (None,) * len(ctx.avals_out))
     operands, results = first_pass.shardings.get(site.number, dead)
     named = (sharding.mesh.abstract_mesh for sharding in operands + results if sharding)
-    mesh = auto_mesh(ctx, next(named, mesh) if mesh.empty else mesh)
+    coarsest = min(named, key=lambda mesh: len(mesh.axis_names), default=mesh)
+    mesh = auto_mesh(ctx, coarsest if mesh.empty else mesh)
+    if op:
+        return first_pass.mapped(op, mesh, operands + results)
 
     def stored(aval: ShapedArray) -> jax.ShapeDtypeStruct:
         """XLA knows a random key only as its data, and so does a `partition` callback."""
         return type_of_operand(plain_type(aval.update(weak_type=False)))
 
     def spec(sharding: NamedSharding | None, type_: jax.ShapeDtypeStruct) -> Spec:
-        shape = type_.shape if op else (0,) * type_.ndim  # a hand-written op takes uneven blocks
-        return only(decode(sharding, shape, mesh.shape), mesh.auto_axes)
+        return only(decode_uneven(sharding, type_.ndim, mesh.shape), mesh.auto_axes)
 
     in_types, out_types = tuple(map(stored, avals_in(ctx))), tuple(map(stored, ctx.avals_out))
     specs = tuple(map(spec, operands, in_types)), tuple(map(spec, results, out_types))
     shardings = Shardings(mesh, *specs)
-    if op:
-        return first_pass.mapped(op, shardings)
     if first_pass.devices and not mesh.manual_axes:  # as JAX's own callback gets them
         devices = np.reshape(first_pass.devices, mesh.axis_sizes)
         shardings = Shardings(Mesh(devices, mesh.axis_names, mesh.axis_types), *specs)
     return partition_by_hand(site.equation.params, shardings, in_types, out_types)
 
 
-def _mapped(op: Op, shardings: Shardings) -> ArrayFunction:
+def _mapped(op: Op, mesh: AbstractMesh, chosen: tuple[NamedSharding | None, ...]) -> ArrayFunction:
+    shardings = of_propagation(op, mesh, chosen)
     op.guard()  # here, since a failure to trace the blocks is only a warning
     return jax.jit(through_shard_map(op, shardings, is_propagated=True), inline=_compat.INLINE)
 

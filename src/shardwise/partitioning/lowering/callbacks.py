@@ -1,18 +1,20 @@
 """The route for Auto axes under `jax.jit`: `custom_partitioning`, with a rule and the callbacks."""
 
 import functools
+import re
 import uuid
 from collections.abc import Sequence
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from shardwise import _compat
 from shardwise.partitioning.lowering.functions import ArrayFunction
+from shardwise.partitioning.lowering.shardings import of_propagation
 from shardwise.partitioning.lowering.shardy_rule import shardy_rule
 from shardwise.partitioning.planning.plan import result_specs
 from shardwise.partitioning.tracing.context import NO_MESH
@@ -20,7 +22,7 @@ from shardwise.partitioning.tracing.jaxprs import edited, evaluate
 from shardwise.partitioning.tracing.op import Op, Types
 from shardwise.partitioning.tracing.per_device import Shardings, per_device
 from shardwise.shardings.decoding import decode
-from shardwise.shardings.specs import OpenSpec, Spec, to_partition_spec
+from shardwise.shardings.specs import OpenSpec
 
 
 def through_callbacks(
@@ -30,50 +32,54 @@ def through_callbacks(
     if not op.signature.operands:
         return op
     op.guard()  # here, since XLA would turn the error into an internal one
-    # XLA aborts on a per-device function whose collectives name an axis that needs escaping.
-    is_plain = all(str(axis).isascii() and str(axis).isidentifier() for axis in mesh.axis_names)
-    aliases = {axis: axis if is_plain else f"axis_{i}" for i, axis in enumerate(mesh.axis_names)}
-    alias_mesh = AbstractMesh(mesh.axis_sizes, tuple(aliases.values()), mesh.axis_types)
 
-    # XLA calls `partition` for each call of the op, and most calls have the same shardings.
-    decoded = functools.cache(functools.partial(decode, axis_sizes=mesh.shape))
-
-    def specs(arrays: Types) -> tuple[Spec, ...]:
-        return tuple(decoded(array.sharding, array.shape) for array in arrays)
-
-    def named(specs: tuple[Spec, ...]) -> tuple[NamedSharding, ...]:
-        renamed = (tuple(tuple(aliases[a] for a in axes) for axes in spec) for spec in specs)
-        return tuple(NamedSharding(alias_mesh, to_partition_spec(spec)) for spec in renamed)
-
-    def with_aliases(equation: JaxprEqn) -> JaxprEqn | None:
-        names = {k: v for k, v in equation.params.items() if k in ("axes", "axis_name")}
-        renamed = jax.tree.map(lambda axis: aliases.get(axis, axis), names)
-        return None if renamed == names else equation.replace(params=equation.params | renamed)
-
-    @functools.cache
-    def partition(shardings: Shardings) -> tuple[object, ...]:
-        closed = edited(per_device(op, shardings, mesh, is_propagated=True), with_aliases)
+    @functools.cache  # XLA calls it for each call of the op, and most have the same shardings
+    def partition(chosen: tuple[Sharding | None, ...]) -> tuple[object, ...]:
+        shardings = of_propagation(op, mesh, chosen)
+        closed = per_device(op, shardings, shardings.mesh.abstract_mesh, is_propagated=True)
+        shardings, closed = _with_plain_axis_names(shardings, closed)
 
         def lower_fn(*blocks: jax.Array) -> tuple[jax.Array, ...]:
             with op.context.with_settings(), jax.sharding.use_abstract_mesh(NO_MESH):
                 _drop_stack_frames_p.bind()
                 return tuple(evaluate(closed, blocks))
 
-        return alias_mesh, lower_fn, named(shardings.out_specs), named(shardings.in_specs)
+        named = shardings.named
+        return shardings.mesh, lower_fn, named(shardings.out_specs), named(shardings.in_specs)
 
     def infer(_: object, operands: Types, __: object) -> tuple[NamedSharding, ...]:
-        return named(result_specs(op.signature, mesh.shape, specs(operands), requested))
+        in_specs = tuple(decode(x.sharding, x.shape, mesh.shape) for x in operands)
+        out_specs = result_specs(op.signature, mesh.shape, in_specs, requested)
+        return Shardings(mesh, in_specs, out_specs).named(out_specs)
 
     def propagate(_: object, results: Types) -> tuple[Sharding, ...]:
         return tuple(result.sharding for result in results)
 
     return with_rule(
         op,
-        lambda _, operands, results: partition(Shardings(mesh, specs(operands), specs(results))),
+        lambda _, operands, results: partition(tuple(x.sharding for x in (*operands, *results))),
         infer_sharding_from_operands=infer,
         propagate_user_sharding=propagate,
         decode_shardings=False,
     )
+
+
+def _with_plain_axis_names(
+    shardings: Shardings, closed: ClosedJaxpr
+) -> tuple[Shardings, ClosedJaxpr]:
+    """XLA aborts on a per-device function whose collectives name an axis that needs escaping."""
+    mesh = shardings.mesh
+    if all(re.fullmatch(r"[A-Za-z_][\w:()]*", str(axis), re.ASCII) for axis in mesh.axis_names):
+        return shardings, closed
+    aliases = {axis: f"axis_{index}" for index, axis in enumerate(mesh.axis_names)}
+
+    def with_aliases(equation: JaxprEqn) -> JaxprEqn | None:
+        names = {k: v for k, v in equation.params.items() if k in ("axes", "axis_name")}
+        renamed = jax.tree.map(lambda axis: aliases.get(axis, axis), names)
+        return None if renamed == names else equation.replace(params=equation.params | renamed)
+
+    mesh = AbstractMesh(mesh.axis_sizes, tuple(aliases.values()), mesh.axis_types)
+    return Shardings(mesh, *jax.tree.map(aliases.get, shardings[1:])), edited(closed, with_aliases)
 
 
 def with_rule(op: Op, partition: object = None, **options: object) -> ArrayFunction:

@@ -16,6 +16,8 @@ def run_eagerly(*operands: jax.Array, op: Op, out_shardings: OutShardings) -> Se
     shardings = of_arrays(op, operands, out_shardings)
     split = None if op.is_builtin else kept_split(op, shardings)
     version = split and (split, op.traces[split].fingerprint)
+    if (finer := shardings.parts_for(op)[0]).mesh != shardings.mesh:
+        return _run_on_parts(op, operands, shardings, finer, version)
     placed = list(operands)
     for index, operand in enumerate(operands if isinstance(shardings.mesh, Mesh) else ()):
         is_committed = isinstance(operand, jax.Array) and operand.committed
@@ -23,6 +25,19 @@ def run_eagerly(*operands: jax.Array, op: Op, out_shardings: OutShardings) -> Se
             placed[index] = jax.device_put(operand, shardings.named(shardings.in_specs)[index])
     with jax.disable_jit(False):
         return op.cache.get(shardings, lambda: _jitted(op, shardings), version)(*placed)
+
+
+def _run_on_parts(
+    op: Op, operands: Sequence[jax.Array], shardings: Shardings, finer: Shardings, version: object
+) -> Sequence[jax.Array]:
+    """The two meshes have the same devices in the same order, so no block moves between them."""
+    mesh = shardings.mesh if isinstance(shardings.mesh, Mesh) else jax.sharding.get_mesh()
+    devices = mesh.devices.reshape(finer.mesh.axis_sizes)
+    finer = finer._replace(mesh=Mesh(devices, finer.mesh.axis_names, finer.mesh.axis_types))
+    with jax.set_mesh(finer.mesh), jax.disable_jit(False):
+        placed = jax.device_put(tuple(operands), finer.named(finer.in_specs))
+        results = op.cache.get(finer, lambda: _jitted(op, finer), version)(*placed)
+    return jax.device_put(results, [*shardings._replace(mesh=mesh).named(shardings.out_specs)])
 
 
 def _jitted(op: Op, shardings: Shardings) -> ArrayFunction:

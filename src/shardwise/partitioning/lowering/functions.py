@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from shardwise import _compat
 from shardwise.partitioning.tracing.context import NO_MESH
-from shardwise.shardings.specs import OpenSpec, prime_factors, to_partition_spec
+from shardwise.shardings.specs import OpenSpec, to_partition_spec
 
 ArrayFunction = Callable[..., Sequence[jax.Array]]
 
@@ -31,7 +31,8 @@ def lower_function(
         mesh = mesh if device_count(ctx, mesh) > 1 else NO_MESH
         inner = _compat.with_device_assignment(ctx, auto_mesh(ctx, mesh))
     mesh = mesh if mesh.empty else auto_mesh(ctx, mesh)
-    with jax.sharding.use_abstract_mesh(mesh):
+    # JAX would lower a `shard_map` on a mesh of parts of axes with `set_mesh`'s mesh in its place.
+    with _compat.without_concrete_mesh(), jax.sharding.use_abstract_mesh(mesh):
         inner = inner.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in avals_in(ctx)])
         rule = mlir.lower_fun(lambda *xs: constrained(function(*xs), mesh, requested))
         results = rule(inner, *operands)
@@ -72,9 +73,7 @@ def device_count(ctx: LoweringRuleContext, mesh: AbstractMesh) -> int:
 
 
 def auto_mesh(ctx: LoweringRuleContext, mesh: AbstractMesh) -> AbstractMesh:
-    """`mesh` with its Explicit axes made Auto. If no type names a mesh, the finest stands in."""
-    if not mesh.empty:
-        return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-    sizes = prime_factors(device_count(ctx, mesh))
-    names = tuple(f"axis_{index}" for index in range(len(sizes)))
-    return AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes))
+    """`mesh` with its Explicit axes made Auto. If no type names a mesh, one axis stands in."""
+    if mesh.empty and (count := device_count(ctx, mesh)) > 1:
+        return AbstractMesh((count,), ("devices",), (AxisType.Auto,))
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))

@@ -13,6 +13,7 @@ from shardwise.shardings.specs import to_partition_spec
 
 
 def through_shard_map(op: Op, shardings: Shardings, is_propagated: bool = False) -> ArrayFunction:
+    shardings, _ = shardings.parts_for(op)
     closed = per_device(op, shardings, shardings.manual_mesh, is_propagated)
 
     def on_blocks(*blocks: jax.Array | None) -> Sequence[jax.Array]:

@@ -1,19 +1,17 @@
-"""Where the `shard_map` route gets its specs: from types, from arrays, or from `out_sharding`.
-
-`sw.jit` has a fourth source, propagation.
-"""
+"""Where an op gets its specs: from types, from arrays, from propagation or from `out_sharding`."""
 
 from collections.abc import Sequence
 
 import jax
 from jax.core import ShapedArray
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from shardwise.partitioning.planning.plan import is_allowed, result_specs
 from shardwise.partitioning.tracing.op import Op
 from shardwise.partitioning.tracing.per_device import Shardings, choose_plan
-from shardwise.shardings.decoding import decode
+from shardwise.shardings.decoding import cuts_in, decode
 from shardwise.shardings.known import is_staged, known_sharding, mesh_in_effect, undecided_axes
+from shardwise.shardings.parts import cut_mesh, strides_of
 from shardwise.shardings.specs import Axes, OpenSpec, Spec, only, to_open_spec, to_spec
 
 OutShardings = tuple[NamedSharding | None, ...]  # one for each result
@@ -62,10 +60,25 @@ def of_arrays(op: Op, operands: Sequence[jax.Array], out_shardings: OutShardings
     return _with_out_specs(op, mesh, in_specs, out_shardings)
 
 
+def of_propagation(op: Op, mesh: AbstractMesh, chosen: Sequence[Sharding | None]) -> Shardings:
+    """What XLA chose for the operands and then the results, which may be parts of mesh axes."""
+    types, count = op.operand_types + op.result_types, len(op.operand_types)
+    cuts = [
+        cut for pair in zip(chosen, types, strict=True) for cut in cuts_in(pair[0], pair[1].ndim)
+    ]
+    if op.pinned and op.forward_split:
+        cuts = list(strides_of(op.forward_split.mesh.shape).values())
+    finer = cut_mesh(mesh, cuts)[0].abstract_mesh
+    specs = [decode(s, x.shape, finer.shape) for s, x in zip(chosen, types, strict=True)]
+    specs = [only(spec, finer.auto_axes) for spec in specs]
+    return Shardings(finer, tuple(specs[:count]), tuple(specs[count:])).parts_for(op)[0]
+
+
 def of_results(op: Op, typed: Shardings, auto_axes: Axes) -> Shardings | None:
     """Operand specs that suit the `out_specs`. None if those split the kernel over no Auto axis."""
+    typed, parts = typed.parts_for(op)
     signature, assignment = op.signature, choose_plan(op, typed)[1].assignment
-    used = [axis for axis in auto_axes if any(axis in axes for axes in assignment.values())]
+    used = [p for axis in auto_axes for p in parts[axis] if p in sum(assignment.values(), ())]
     if not used:
         return None
     # A kernel that moves the axes itself, as an FFT does, takes its operands split in any way.

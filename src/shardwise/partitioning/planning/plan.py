@@ -10,6 +10,7 @@ from itertools import combinations, groupby, islice
 from shardwise.partitioning.planning import resharding
 from shardwise.partitioning.planning.halos import Exchange, exchanges
 from shardwise.partitioning.rule.signature import Array, Assignment, Signature
+from shardwise.shardings.parts import cut, cut_for, in_parts, on_whole_axes
 from shardwise.shardings.specs import (
     Axes,
     AxisSizes,
@@ -102,8 +103,26 @@ def result_specs(
     """Each result's spec: the `requested` one, completed from the operands where it is open.
 
     Operands are read from left to right. A factor gets the axes of the first operand that splits
-    it, up to any axis that the result already uses.
+    it, up to any axis that the result already uses. The factors of one dimension may get the parts
+    of an axis.
     """
+    sizes, parts = cut(axis_sizes, useful_cuts(signature, axis_sizes, in_specs))
+    whole = _inherited(signature, axis_sizes, in_specs, requested)
+    if len(sizes) == len(parts):
+        return whole
+    in_specs = [in_parts(spec, parts) for spec in in_specs]
+    requested = [spec and in_parts(spec, parts) for spec in requested]
+    joined = (on_whole_axes(s, parts) for s in _inherited(signature, sizes, in_specs, requested))
+    pairs = zip(whole, joined, strict=True)
+    return tuple(max(pair, key=lambda s: block_count(sum(s, ()), axis_sizes)) for pair in pairs)
+
+
+def _inherited(
+    signature: Signature,
+    axis_sizes: AxisSizes,
+    in_specs: Sequence[Spec],
+    requested: Sequence[OpenSpec | None],
+) -> tuple[Spec, ...]:
     offers = [
         offer
         for operand, spec in zip(signature.operands, in_specs, strict=True)
@@ -143,25 +162,38 @@ def make_plan(
     in_specs: Sequence[Spec],
     out_specs: Sequence[Spec],
     unread: Collection[int] = (),
-    assignment: Assignment | None = None,
+    fixed: Assignment | None = None,
 ) -> Plan:
     """The best plan from the operands' shardings to the results', which divide them evenly.
 
     Operands that agree stay where they are, if sums alone then give the results. Failing that,
     the work is split at least as many ways as any one array is (leaving out reduced factors), and
     among such plans the one that sends the fewest bytes, halos included, wins. Operands in `unread`
-    cost nothing to move, since the compiler drops the move. A given `assignment` is used without a
-    search.
+    cost nothing to move, since the compiler drops the move. The factors in `fixed` get the axes
+    that it gives them.
     """
     search = _Search(signature, axis_sizes, in_specs, out_specs, unread)
-    if assignment is not None:
-        return search.plan(assignment)
+    if fixed is not None:
+        return search.plan(next(search.by_cost(islice(search.seeds(fixed), _MOST_SEEDS))))
     improved = []
     for seed in islice(search.by_cost(islice(search.seeds(), _MOST_SEEDS)), _SEEDS_IMPROVED):
         improved.append(search.improve(seed))
         if len(search.costs) > _MANY_PLANS:
             break
     return search.plan(min(improved, key=search.cost))
+
+
+def useful_cuts(
+    signature: Signature, axis_sizes: AxisSizes, specs: Sequence[Spec]
+) -> Iterator[int]:
+    """Where a factor, or its count of tiles, can take only a part of one of its array's axes."""
+    most_blocks = dict(signature.splittable)
+    for array, spec in zip(signature.operands + signature.results, specs, strict=False):
+        for dim, axes in zip(array.dims, spec, strict=True):
+            before = 1
+            for name, size in dim:
+                yield from cut_for(before * most_blocks.get(name, 1), axes, axis_sizes)
+                before *= size
 
 
 def is_allowed(signature: Signature, assignment: Assignment, axis_sizes: AxisSizes) -> bool:
@@ -221,10 +253,10 @@ class _Search:
     def seeds(self, assignment: Assignment | None = None) -> Iterator[Assignment]:
         """Assignments that extend `assignment` with offered axes, the most split first."""
         assignment = assignment or {}
-        if len(assignment) == len(self.signature.splittable):
+        name = next((f for f, _ in self.signature.splittable if f not in assignment), None)
+        if name is None:
             yield assignment
             return
-        name = self.signature.splittable[len(assignment)].name
         offered = [offer.get(name, ()) for offer in self.offers]
         options = [axes[:n] for axes in offered for n in range(len(axes) + 1)]
         if name in self.tiles:  # the leading axes may not be those that leave the most blocks

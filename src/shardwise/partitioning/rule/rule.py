@@ -276,5 +276,15 @@ class Rule:
                 )
 
 
+class RuleOfPartialSums(Rule):
+    """For attention, whose sequences are permutation factors and reduction factors at once.
+
+    The kernel finishes a sum over the axes that split its result too, and the op over the others.
+    """
+
+    def _check_one_kind_each(self) -> None:
+        pass
+
+
 def _wrong_type(expected: str, value: object) -> TypeError:
     return TypeError(f"{expected}, but got {short_repr(value)}.")

@@ -77,6 +77,7 @@ class Op:
     source: tuple["Op", Transform] | None = None  # and its transformation
     tangent_of: tuple[int, ...] | None = None  # the operands of the source that have tangents
     forward_split: Split | None = None  # for a derivative, if that was known
+    pinned: tuple[str, ...] = ()  # if it has residuals, the factors that must keep `forward_split`
 
     def __repr__(self) -> str:
         return self.name
@@ -155,7 +156,7 @@ class Op:
             traces={},
             source=(self, transform),
             tangent_of=None,
-            forward_split=forward_split,
+            forward_split=self.forward_split if self.pinned else forward_split,
         )
 
     def own_part_of(self, split: Split) -> Split:
@@ -226,7 +227,7 @@ class Op:
                 "pattern names the right factors, or put those that cannot be split in "
                 "need_replication_factors."
             )
-        if assignment and not self.is_builtin:
+        if assignment and not self.is_builtin and not self.pinned:
             axes = [sum(operand.spec(assignment), ()) for operand in signature.operands]
             if repeats_of_a_draw(self.whole.closed.jaxpr, closed.jaxpr, axes, sizes) > most_repeats:
                 named = (factor for factor, _ in signature.splittable if "#" not in factor)

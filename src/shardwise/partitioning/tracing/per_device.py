@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from shardwise import _compat
 from shardwise._reasons import because
-from shardwise.partitioning.planning.plan import Plan, Transfer, make_plan
+from shardwise.partitioning.planning.plan import Plan, Transfer, make_plan, useful_cuts
 from shardwise.partitioning.rule.signature import Assignment, Signature, declared_name
 from shardwise.partitioning.tracing.collectives import permute_in_mesh_order, reshard
 from shardwise.partitioning.tracing.context import NO_MESH
@@ -27,6 +27,7 @@ from shardwise.partitioning.tracing.jaxprs import calls_host, edited, evaluate, 
 from shardwise.partitioning.tracing.op import WHOLE, Arrays, Op, Split
 from shardwise.partitioning.tracing.reductions import all_reduce
 from shardwise.partitioning.tracing.sharing import may_share_axes
+from shardwise.shardings.parts import Parts, cut_mesh, in_parts, strides_of
 from shardwise.shardings.specs import Spec, block_shape, to_partition_spec
 
 
@@ -50,30 +51,47 @@ class Shardings(NamedTuple):
     def named(self, specs: Sequence[Spec]) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(self.mesh, to_partition_spec(spec)) for spec in specs)
 
+    def parts_for(self, op: Op) -> tuple["Shardings", Parts]:
+        """The same shardings with the axes cut as the op's factors need, and each axis's parts."""
+        specs, forward = self.in_specs + self.out_specs, op.forward_split
+        cuts = useful_cuts(op.signature, self.mesh.shape, specs)
+        if forward and forward.mesh.size == self.mesh.size:
+            cuts = iter(strides_of(forward.mesh.shape).values())
+        mesh, parts = cut_mesh(self.mesh, cuts)
+        specs = tuple(in_parts(spec, parts) for spec in specs)
+        return Shardings(mesh, specs[: len(self.in_specs)], specs[len(self.in_specs) :]), parts
 
-def choose_plan(
-    op: Op,
-    shardings: Shardings,
-    mesh: AbstractMesh | None = None,
-    trace: Callable[[Split], Trace] | None = None,
+
+def choose_plan(op: Op, shardings: Shardings) -> tuple[Plan, Split]:
+    """Plans the op for a `shard_map` at the call. It traces it only if factors share an axis."""
+    shardings, _ = shardings.parts_for(op)
+    return _plan_on(shardings.manual_mesh, op, shardings, op.kept_trace)
+
+
+def _plan_on(
+    mesh: AbstractMesh, op: Op, shardings: Shardings, trace: Callable[[Split], Trace]
 ) -> tuple[Plan, Split]:
-    """Plans the op for a region on `mesh`, by default that of a `shard_map` at the call.
+    sizes, forward, fixed = shardings.axis_sizes, op.forward_split, None
 
-    It traces the kernel only if two factors share an axis.
-    """
-    mesh, sizes = mesh or shardings.manual_mesh, shardings.axis_sizes
-
-    def planned(signature: Signature, assignment: Assignment | None) -> tuple[Plan, Split]:
+    def planned(signature: Signature, fixed: Assignment | None) -> tuple[Plan, Split]:
         options = shardings.in_specs, shardings.out_specs, op.unread
-        key = signature.may_share_axes, tuple(sizes.items()), options, assignment is None
-        make = functools.partial(make_plan, signature, sizes, *options, assignment)
+        key = signature.may_share_axes, tuple(sizes.items()), options, fixed is None
+        make = functools.partial(make_plan, signature, sizes, *options, fixed)
         plan = op.cache.get(key, make, signature)
         return plan, Split.of(plan.factor_axes, mesh)
 
-    forward = op.forward_split
-    is_same_mesh = forward and forward.mesh.shape_tuple == mesh.shape_tuple
-    plan, split = planned(op.signature, forward.assignment if forward and is_same_mesh else None)
-    if may_share_axes(op, trace or op.kept_trace, split):
+    if forward and forward.mesh.shape_tuple == mesh.shape_tuple:
+        fixed = dict.fromkeys(op.pinned or dict(op.signature.splittable), ()) | forward.assignment
+    elif forward and op.pinned and forward.factor_axes:
+        raise ValueError(
+            f"The gradient of {op.declared.name} is on the mesh {dict(mesh.shape)}, but its "
+            f"residuals are on {dict(forward.mesh.shape)}. Move the cotangent to that mesh with "
+            "jax.device_put, or wrap the op in jax.checkpoint, which keeps no residuals."
+        )
+    elif op.pinned:
+        fixed = dict.fromkeys(op.pinned, ())
+    plan, split = planned(op.signature, fixed)
+    if may_share_axes(op, trace, split):
         return plan, split
     return planned(op.signature.sharing_only_as_declared(), None)
 
@@ -89,10 +107,13 @@ def kept_split(op: Op, shardings: Shardings) -> Split:
 def per_device(
     op: Op, shardings: Shardings, mesh: AbstractMesh, is_propagated: bool
 ) -> ClosedJaxpr:
-    """If the kernel fails on blocks that propagation chose, and not the caller, it runs whole."""
+    """If the kernel fails on blocks that propagation chose, and not the caller, it runs whole.
+
+    `shardings` are those of `parts_for`, and `mesh` is their mesh as the region types it.
+    """
     trace = functools.cache(op.trace)
     try:
-        plan, split = choose_plan(op, shardings, mesh, trace)
+        plan, split = _plan_on(mesh, op, shardings, trace)
         kernel = trace(split).closed
         if not mesh.manual_axes and calls_host(kernel.jaxpr):
             raise RuntimeError("a host callback crashes inside custom_partitioning")

@@ -25,14 +25,14 @@ def may_share_axes(op: Op, trace: Callable[[Split], Trace], split: Split) -> boo
         for axis in set(axes) & set(other_axes)
         if {factor, other} in undeclared
     ]
-    if not pairs:
+    if not pairs or op.pinned:
         return True
     used = primitives_by_axis(trace(split).closed.jaxpr)
     if not all(set() < used.get(axis, set()) - {"axis_index"} <= _MOVES for _, axis in pairs):
         return False
     # A right ring's gradient does pass on sums, so it is the declared kernel that decides.
     declared = op.declared
-    kernel = declared.trace(declared.own_part_of(split)) if op.source else trace(split)
+    kernel = declared.trace(declared.own_part_of(split))
     return all(_moves_no_partial_result(declared, kernel, *pair) for pair in pairs)
 
 

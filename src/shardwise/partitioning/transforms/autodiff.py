@@ -1,52 +1,77 @@
 """Derivatives as rewrites of the signature: the derivative of an op is another op."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
+from shardwise import _compat
 from shardwise.partitioning.lowering.shardings import OutShardings
 from shardwise.partitioning.rule.signature import Array, Assignment
 from shardwise.partitioning.tracing.op import Arrays, Kernel, Op, Split, inexact
 from shardwise.partitioning.transforms import reductions
+from shardwise.partitioning.transforms.indices import Indices, pick, put
+from shardwise.partitioning.transforms.linearization import with_residuals
 from shardwise.partitioning.transforms.primitive import call, known_split, partitioned_p
 from shardwise.shardings.constraint import typed_as
 from shardwise.shardings.known import undecided_axes
-
-T = TypeVar("T")
-Indices = tuple[int, ...]
 
 
 def register() -> None:
     ad.primitive_jvps[partitioned_p] = jvp
     ad.primitive_transposes[partitioned_p] = transpose
+    _compat.register_linearization(partitioned_p, linearize)
 
 
-def jvp(
-    primals: Arrays, tangents: Sequence[Any], *, op: Op, out_shardings: OutShardings
-) -> tuple[Arrays, list[Any]]:
-    outputs = inexact(op.result_types)
-    argnums = tuple(i for i in inexact(op.operand_types) if not isinstance(tangents[i], ad.Zero))
+def jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Arrays, list[Any]]:
+    """Forward mode keeps no residuals, since a kernel with a long loop would store every step."""
+    nonzero = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    results, _, push_forward = linearize(nonzero, primals, **params, may_keep=False)
+    return results, push_forward(tangents)
+
+
+def linearize(
+    nonzero: Sequence[bool],
+    primals: Arrays,
+    *,
+    op: Op,
+    out_shardings: OutShardings,
+    may_keep: bool = True,
+) -> tuple[Arrays, list[bool], Callable[[Sequence[Any]], list[Any]]]:
+    """The results, which of them have tangents, and the function that computes those."""
+    count, outputs = len(op.result_types), inexact(op.result_types)
+    argnums = tuple(index for index in inexact(op.operand_types) if nonzero[index])
     if not argnums or not outputs:
         results = call(op, primals, out_shardings)
-        return results, _zeros(results)
+        return results, [False] * count, lambda _: _zeros(results)
     split = known_split(op, primals, out_shardings)
-    forward = op.derive(_forward_op, argnums, split) if op.has_rules else op
-    if all(op.signature.results[index].reduction == "sum" for index in outputs):
-        results, saved = call(forward, primals, out_shardings), list[jax.Array]()
+    if may_keep and (kept := with_residuals(op, primals, out_shardings, argnums)):
+        forward, op, residual_shardings = kept
+        out_shardings, split = out_shardings + residual_shardings, op.forward_split
+        if split:  # now, while the kernel's closure is as it was at the call
+            op.kept_trace(split)
     else:
-        results, saved, op = reductions.as_sums(op, forward, primals, out_shardings, split)
-    tangents_out = call(
-        _derivative(op, tangent_op, argnums, split),
-        [*primals, *saved, *_pick(tangents, argnums)],
-        _pick(out_shardings, outputs),
-    )
-    typed = map(typed_as, tangents_out, map(jax.typeof, _pick(results, outputs)))
-    return results, _put(_zeros(results), outputs, typed)
+        forward = op.derive(_forward_op, argnums, split) if op.has_rules else op
+    if all(op.signature.results[index].reduction == "sum" for index in outputs):
+        results = call(forward, primals, out_shardings)
+    else:
+        results, op = reductions.as_sums(op, forward, primals, out_shardings, split)
+    results, saved = results[:count], results[count:]
+
+    def push_forward(tangents: Sequence[Any]) -> list[Any]:
+        tangents_out = call(
+            _derivative(op, tangent_op, argnums, split),
+            [*primals, *saved, *pick(tangents, argnums)],
+            pick(out_shardings, outputs),
+        )
+        typed = map(typed_as, tangents_out, map(jax.typeof, pick(results, outputs)))
+        return put(_zeros(results), outputs, typed)
+
+    return results, [index in outputs for index in range(count)], push_forward
 
 
 def _zeros(results: Arrays) -> list[ad.Zero]:
@@ -67,7 +92,7 @@ def transpose(
         op.guard_rules()
         base, argnums = op.source[0], op.tangent_of
         wanted = tuple(argnums[index - len(base.operand_types)] for index in linear)
-        outputs = _pick(inexact(base.result_types), nonzero)
+        outputs = pick(inexact(base.result_types), nonzero)
     primals = [
         ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
         for x in operands[: len(base.operand_types)]
@@ -78,10 +103,10 @@ def transpose(
         split = known_split(op, primals, out_shardings)
     pulled_back = call(
         _derivative(base, transposed_op, argnums, wanted, outputs, split),
-        [*primals, *_pick(cotangents, nonzero)],
+        [*primals, *pick(cotangents, nonzero)],
         tuple(map(_cotangent_sharding, avals)),
     )
-    return _put([None] * len(operands), linear, map(typed_as, pulled_back, avals))
+    return put([None] * len(operands), linear, map(typed_as, pulled_back, avals))
 
 
 def _derivative(op: Op, make: Callable[..., Op], *args: Hashable) -> Op:
@@ -101,7 +126,7 @@ def _forward_op(op: Op, argnums: Indices, split: Split | None) -> Op:
 
     def forward(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
         function = _restricted(kernel, assignment, blocks, argnums, outputs)
-        return jax.vjp(function, *_pick(blocks, argnums))[0]
+        return jax.vjp(function, *pick(blocks, argnums))[0]
 
     return op.transformed("", forward, split)
 
@@ -112,10 +137,10 @@ def tangent_op(op: Op, argnums: Indices, split: Split | None) -> Op:
 
     def tangent(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
         function = _restricted(kernel, assignment, blocks[:count], argnums, outputs)
-        return jax.jvp(function, _pick(blocks, argnums), tuple(blocks[count:]))[1]
+        return jax.jvp(function, pick(blocks, argnums), tuple(blocks[count:]))[1]
 
-    operands = op.signature.operands + _pick(op.signature.operands, argnums)
-    results = _pick(op.signature.results, outputs)
+    operands = op.signature.operands + pick(op.signature.operands, argnums)
+    results = pick(op.signature.results, outputs)
     derived = op.transformed("jvp", tangent, split, operands=operands, results=results)
     return replace(derived, tangent_of=argnums)
 
@@ -128,19 +153,19 @@ def transposed_op(
     It differentiates by all of `argnums`, as the forward pass did, so that JAX reuses its trace of
     a custom forward rule.
     """
-    operands, cotangents = op.signature.operands, _pick(op.signature.results, outputs)
+    operands, cotangents = op.signature.operands, pick(op.signature.results, outputs)
     has_logsumexp = any(y.reduction == "logsumexp" for y in op.declared.signature.results)
 
     def transposed(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
         function = _restricted(kernel, assignment, blocks[: len(operands)], argnums, outputs)
-        _, pull_back = jax.vjp(function, *_pick(blocks, argnums))
+        _, pull_back = jax.vjp(function, *pick(blocks, argnums))
         if assignment and has_logsumexp:
             pull_back = reductions.with_absorbing_zeros(pull_back)
         pairs = zip(blocks[len(operands) :], cotangents, strict=True)
         pulled_back = pull_back(tuple(_scaled(ct, result, assignment) for ct, result in pairs))
         return [pulled_back[argnums.index(index)] for index in wanted]
 
-    results = tuple(map(op.signature.cotangent_of, _pick(operands, wanted)))
+    results = tuple(map(op.signature.cotangent_of, pick(operands, wanted)))
     return op.transformed("vjp", transposed, split, operands=operands + cotangents, results=results)
 
 
@@ -155,20 +180,10 @@ def _restricted(
     kernel: Kernel, assignment: Assignment, blocks: Arrays, argnums: Indices, outputs: Indices
 ) -> Callable[..., tuple[jax.Array, ...]]:
     """The kernel as a function from the operands at `argnums` to the results at `outputs`."""
-    return lambda *chosen: _pick(kernel(assignment, _put(blocks, argnums, chosen)), outputs)
+    return lambda *chosen: pick(kernel(assignment, put(blocks, argnums, chosen)), outputs)
 
 
 def _cotangent_sharding(aval: ShapedArray) -> NamedSharding | None:
     """A cotangent has its operand's type. Only over Auto axes is there anything left to choose."""
     mesh = aval.sharding.mesh
     return None if mesh.empty or undecided_axes(mesh) else aval.sharding
-
-
-def _pick(values: Sequence[T], indices: Indices) -> tuple[T, ...]:
-    return tuple(values[index] for index in indices)
-
-
-def _put(values: Sequence[Any], indices: Indices, new: Iterable[Any]) -> list[Any]:
-    """`values`, with `new` at the `indices`."""
-    replacements = dict(zip(indices, new, strict=True))
-    return [replacements.get(index, value) for index, value in enumerate(values)]

@@ -11,11 +11,12 @@ from shardwise.partitioning.lowering.shardings import OutShardings, at_the_call
 from shardwise.partitioning.planning.plan import Plan, is_allowed
 from shardwise.partitioning.tracing.cache import Cache
 from shardwise.partitioning.tracing.definition import Call
-from shardwise.partitioning.tracing.op import Arrays, Op, inexact
+from shardwise.partitioning.tracing.op import WHOLE, Arrays, Op, inexact
 from shardwise.partitioning.tracing.passes import Passes
 from shardwise.partitioning.tracing.per_device import Shardings, choose_plan
 from shardwise.partitioning.transforms import primitive
 from shardwise.shardings.constraint import typed_as
+from shardwise.shardings.parts import cut_mesh, on_whole_axes, strides_of
 from shardwise.shardings.specs import Spec
 
 
@@ -46,7 +47,7 @@ def run(call: Call, out_shardings: OutShardings) -> list[jax.Array]:
         kept: OutShardings = (None,) * (len(forward_op.result_types) - result_count)
         like_operands: OutShardings = (None,) * len(argnums)
         if shardings:
-            kept = shardings.named(_residual_specs(forward_op, result_count))
+            kept = shardings.named(_residual_specs(forward_op, result_count, shardings))
             like_operands = tuple(
                 avals[i].sharding if avals[i].sharding.spec.unreduced else sharding
                 for i, sharding in enumerate(shardings.named(shardings.in_specs))
@@ -74,7 +75,7 @@ def backward_plan(passes: Passes, shardings: Shardings) -> Plan:
     op, count = passes.op, len(passes.op.operand_names)
     forward_op, backward_op, sources = _ops(passes, shardings)
     specs = [*shardings.in_specs[:count], *shardings.out_specs]
-    specs += _residual_specs(forward_op, len(op.result_types))
+    specs += _residual_specs(forward_op, len(op.result_types), shardings)
     in_specs = [specs[source] for source in sources]
     in_specs += [shardings.out_specs[index] for index in inexact(op.result_types)]
     in_specs += [array.spec({}) for array in backward_op.signature.operands[len(in_specs) :]]
@@ -95,10 +96,12 @@ def _ops(passes: Passes, shardings: Shardings | None) -> tuple[Op, Op, list[int]
     return forward_op, backward_op, sources
 
 
-def _residual_specs(forward_op: Op, result_count: int) -> list[Spec]:
-    """As the kernel returns them, which is how the backward kernel takes them."""
-    assignment = forward_op.forward_split.assignment if forward_op.forward_split else {}
-    return [array.spec(assignment) for array in forward_op.signature.results[result_count:]]
+def _residual_specs(forward_op: Op, result_count: int, shardings: Shardings) -> list[Spec]:
+    """As the kernel returns them and the backward kernel takes them, as far as a type can say."""
+    split = forward_op.forward_split or WHOLE
+    _, parts = cut_mesh(shardings.mesh, strides_of(split.mesh.shape).values())
+    specs = (array.spec(split.assignment) for array in forward_op.signature.results[result_count:])
+    return [on_whole_axes(spec, parts) for spec in specs]
 
 
 def _instantiated(cotangent: jax.Array | SymbolicZero) -> jax.Array:

@@ -21,13 +21,13 @@ from shardwise.shardings.specs import Axes
 
 def as_sums(
     op: Op, forward: Op, primals: Arrays, out_shardings: OutShardings, split: Split | None
-) -> tuple[list[jax.Array], list[jax.Array], Op]:
-    """The results, the arrays to save, and an op with the same derivative whose results are sums.
+) -> tuple[list[jax.Array], Op]:
+    """The results and then the arrays to save, and an op with the same derivative that only sums.
 
     That op takes the operands and then the saved arrays: each log-sum-exp, and each one's rounding
     error. With those, the derivative of a log-sum-exp needs no collective.
     """
-    count, indices = len(op.result_types), _logsumexps(op)
+    count, indices = len(forward.result_types), _logsumexps(op)
     weighted = op.derive(_weighted_op)
     if split:  # now, while the kernel's closure is as it was at the call
         weighted.kept_trace(split)
@@ -35,7 +35,7 @@ def as_sums(
     if indices:
         forward = forward.derive(_with_errors_op, split)
     results = call(forward, primals, (*out_shardings, *(out_shardings[i] for i in indices)))
-    return results[:count], [results[i] for i in indices] + results[count:], weighted
+    return results[:count] + [results[i] for i in indices] + results[count:], weighted
 
 
 def with_absorbing_zeros(pull_back: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ class Options(NamedTuple):
     implementation: Implementation | None = None
     balance: bool = True
     return_lse: bool = False
-    repeats: int = 1  # the copies of each key head: see `heads.py`
+    head_groups: int = 1  # see `heads.py`
     dbias_shape: tuple[int, ...] | None = None  # the whole bias's, if its gradient is wanted
 
 

@@ -36,17 +36,22 @@ class Attended(NamedTuple):
         weighted, total = map(jnp.add, self._sums(peak), other._sums(peak))
         return self.of_sums(weighted, peak, total)
 
-    def merge_over(self, axes: Axes, *, packed: bool = False) -> "Attended":
-        """Merges across devices. `packed` copies both sums into one array, for one all-reduce."""
+    def merge_over(self, axes: Axes) -> "Attended":
+        """Merges across devices. Both sums go in one array, for one all-reduce."""
         if not axes:
             return self
         peak = lax.pmax(lax.stop_gradient(self.peak), axes)
         weighted, total = self._sums(peak)
-        if packed:
-            sums = lax.psum(jnp.concatenate([weighted, total[..., None]], axis=-1), axes)
-            return self.of_sums(sums[..., :-1], peak, sums[..., -1])
-        weighted, total = lax.psum((weighted, total), axes)
-        return self.of_sums(weighted, peak, total)
+        sums = lax.psum(jnp.concatenate([weighted, total[..., None]], axis=-1), axes)
+        return self.of_sums(sums[..., :-1], peak, sums[..., -1])
+
+    def term_of_merge(self, axes: Axes) -> "Attended":
+        """`merge_over`, but `out` has yet to be summed, which a reduce-scatter may then do."""
+        if not axes:
+            return self
+        peak = lax.pmax(lax.stop_gradient(self.peak), axes)
+        weighted, total = self._sums(peak)
+        return self.of_sums(weighted, peak, lax.psum(total, axes))
 
     def _sums(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
         total = self.total * jnp.exp(self.peak - or_zero(peak))
