@@ -20,11 +20,12 @@ from shardwise.partitioning.tracing.closures import COPIED_ATTRIBUTES
 from shardwise.partitioning.tracing.definition import Call, Definition, RuleFunction
 from shardwise.partitioning.tracing.passes import Vjp
 from shardwise.partitioning.tracing.per_device import choose_plan
-from shardwise.partitioning.transforms import autodiff, batching, custom_vjp, remat
+from shardwise.partitioning.transforms import autodiff, batching, custom_vjp, hoisting, remat
 from shardwise.shardings.out_sharding import OutSharding, finish, resolve
 
 autodiff.register()
 batching.register()
+hoisting.register()
 remat.register()
 
 Decorator = Callable[[Callable[..., Any]], "PartitionedOp"]

@@ -3,13 +3,13 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 
 import shardwise as sw
 from shardwise.partitioning.planning import resharding
 from shardwise.partitioning.tracing.collectives import reshard
 from shardwise.shardings.specs import block_count, to_partition_spec
-from tests.helpers import make_mesh, put
+from tests.helpers import make_mesh, put, traffic
 
 SHAPE = (24, 48)
 
@@ -87,3 +87,21 @@ def test_the_lower_bound_that_the_planner_prunes_by_is_one():
             assert resharding.fewest_sent(*journey) <= sent
             tight += 0 < resharding.fewest_sent(*journey) == sent
     assert tight > 100
+
+
+def test_no_reshard_sends_more_than_xlas():
+    sizes = {"x": 2, "y": 4}
+    mesh = make_mesh(AxisType.Auto, **sizes)
+    for source, target in itertools.product(all_specs(sizes), repeat=2):
+        if source[0]:  # these take long to compile, and mostly mirror the others
+            continue
+        array = put(np.zeros(SHAPE, np.float32), mesh, to_partition_spec(source))
+        moved = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, to_partition_spec(target)))
+        steps = resharding.steps(SHAPE, source, target, sizes)
+        assert 4 * sum(step.elements_sent for step in steps) <= traffic(moved, array).bytes
+
+
+def test_a_slice_comes_before_the_permute():
+    steps = resharding.steps(SHAPE, ((), ("x",)), (("x",), ("y",)), {"x": 2, "y": 4})
+    assert [step.kind for step in steps] == ["slice", "slice", "permute"]
+    assert steps[-1].elements_sent == np.prod(SHAPE) / 8

@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 from shardwise.partitioning.planning.plan import is_allowed, result_specs
 from shardwise.partitioning.tracing.op import Op
 from shardwise.partitioning.tracing.per_device import Shardings, choose_plan
-from shardwise.shardings.decoding import cuts_in, decode
+from shardwise.shardings.decoding import cuts_in, decode, decode_uneven
 from shardwise.shardings.known import is_staged, known_sharding, mesh_in_effect, undecided_axes
-from shardwise.shardings.parts import cut_mesh, strides_of
+from shardwise.shardings.parts import cut_for, cut_mesh, strides_of
 from shardwise.shardings.specs import Axes, OpenSpec, Spec, only, to_open_spec, to_spec
 
 OutShardings = tuple[NamedSharding | None, ...]  # one for each result
@@ -66,6 +66,9 @@ def of_propagation(op: Op, mesh: AbstractMesh, chosen: Sequence[Sharding | None]
     cuts = [
         cut for pair in zip(chosen, types, strict=True) for cut in cuts_in(pair[0], pair[1].ndim)
     ]
+    for sharding, type_ in zip(chosen, types, strict=True):  # XLA may pad, and the op does not
+        for size, axes in zip(type_.shape, decode_uneven(sharding, type_.ndim, mesh.shape), strict=True):
+            cuts += cut_for(size, axes, mesh.shape)
     if op.pinned and op.forward_split:
         cuts = list(strides_of(op.forward_split.mesh.shape).values())
     finer = cut_mesh(mesh, cuts)[0].abstract_mesh

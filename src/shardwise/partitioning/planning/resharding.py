@@ -82,13 +82,14 @@ def _cheapest_steps(
 
     path = _Path(shape, in_digits(source), in_digits(target))
     path.sum_over([digits[axis] for axis in summed if digits[axis]])
+    # A permute may finish the path, or take the place of its all-to-alls, on smaller blocks.
+    candidates = [path, path.copy()]
     path.advance()
-    candidates = [path]
     if not path.only_gathers_remain():
-        permuting = _Path(shape, path.spec, path.target, path.steps)
-        permuting.permute_into_place([d for ds in digits.values() for d in ds])
-        candidates.append(permuting)
+        candidates.append(path.copy())
         path.gather_misplaced_axes()
+    for permuting in candidates[1:]:
+        permuting.permute_into_place([d for ds in digits.values() for d in ds])
     for candidate in candidates:
         candidate.gather_the_rest()
     return min(
@@ -118,6 +119,9 @@ class _Path:
         steps: Iterable[ReshardStep] = (),
     ) -> None:
         self.shape, self.spec, self.target, self.steps = shape, spec, target, list(steps)
+
+    def copy(self) -> "_Path":
+        return _Path(self.shape, self.spec, self.target, self.steps)
 
     def sum_over(self, unsummed: list[Digits]) -> None:
         """Sums over whole axes, scattering the sum along those that the target uses."""
@@ -159,6 +163,7 @@ class _Path:
             )
             if run := _digits_making(self._deficit(dim), free):
                 self._take("slice", run, joins=dim)
+        for dim in range(len(self.shape)):
             for donor, digits in enumerate(self.spec):
                 spare = math.gcd(self._deficit(dim), self._surplus(donor))
                 if run := _digits_making(spare, digits[::-1])[::-1]:
