@@ -5,6 +5,7 @@ The quick mode runs with the other tests. For a long one: SHARDWISE_CASES=5000 p
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import string
@@ -17,10 +18,11 @@ import pytest
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 from jax import lax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
+from shardwise.shardings.specs import to_spec
 from tests.helpers import assert_close, has_sharding, make_mesh, put, random, traffic
 from tests.partitioning.halo_reference import BOUNDARIES, fold, pad, spread, stencil
 from tests.partitioning.state import COPIED, IN_PLACE, NOT_COPIED, RULES, WRAPPERS
@@ -68,6 +70,10 @@ class Case:
     halos: list  # for each operand, the widths of some factors
     result_halos: list
     boundaries: dict
+    moves_by: str  # the collective that takes a block to the next device in a ring
+    share_axes: list
+    owed: object  # an Explicit axis over which operands are reduced and results unreduced, or None
+    flattened: bool  # on Auto axes: operands come from a reshape, which may split an axis in parts
 
     def widths(self, array, halo):
         return [halo.get(dim[0], (0, 0)) for dim in array]
@@ -94,6 +100,7 @@ class Case:
             reduction_factors=dict.fromkeys(self.of_kind("reduction"), self.reductions),
             need_replication_factors=self.of_kind("need_replication"),
             permutation_factors=self.of_kind("permutation"),
+            share_axes=self.share_axes,
             sizes=self.sizes,
             multiple_of=self.tiles,
             halo=self.halos,
@@ -128,7 +135,9 @@ class Case:
         for array, how, partial, result in zip(
             self.results, self.reductions, partials, results, strict=True
         ):
-            copies = lax.axis_size(sum(map(mesh_axes.get, self.of_kind("permutation", array)), ()))
+            lacked = sum(map(mesh_axes.get, self.of_kind("permutation", array)), ())
+            shared = sum(map(mesh_axes.get, [*sum(array, ()), *self.of_kind("reduction")]), ())
+            copies = lax.axis_size(tuple(set(lacked) - set(shared)))
             if how == "sum" or not self.of_kind("reduction", array):
                 yield 1 / copies
             elif how == "logsumexp":
@@ -174,7 +183,8 @@ class Case:
             for ring in (f for f in missing if missing[f] == "ring"):
                 for _ in range(lax.axis_size(axes[ring]) - 1):
                     pairs = zip(moved, names, strict=True)
-                    moved = [to_next_device(x, axes[ring]) if ring in fs else x for x, fs in pairs]
+                    move = functools.partial(to_next_device, axes=axes[ring], by=self.moves_by)
+                    moved = [move(x) if ring in factors else x for x, factors in pairs]
                     result += product(*moved)
             for factor, how in missing.items():
                 if how == "psum":
@@ -208,9 +218,25 @@ def reduce_first(x, reduction, xp):
     return xp.where(is_extreme | xp.isnan(real), x, 0).sum(0)
 
 
-def to_next_device(x, axes):
+def to_next_device(x, axes, by="ppermute"):
+    if not axes:
+        return x
     count = lax.axis_size(axes)
-    return lax.ppermute(x, axes, [(i, (i + 1) % count) for i in range(count)]) if axes else x
+    if by == "ppermute":
+        return lax.ppermute(x, axes, [(i, (i + 1) % count) for i in range(count)])
+    if by == "all_gather":
+        return lax.all_gather(x, axes)[lax.axis_index(axes) - 1]
+    return lax.all_to_all(jnp.stack([x] * count), axes, 0, 0)[lax.axis_index(axes) - 1]
+
+
+def pairs_that_may_share(case):
+    """A ring's factor with any other that the rule allows, if the kernel never sums over that."""
+    rings = [factor for factor, how in case.sums.items() if how == "ring"]
+    summed = {f for array in case.results for f in case.of_kind("permutation", array)}
+    for pair in itertools.product(rings, sorted(case.kinds.keys() - summed)):
+        with contextlib.suppress(ValueError):
+            replace(case, share_axes=[pair]).op(lambda: SCALE)
+            yield pair
 
 
 @st.composite
@@ -307,7 +333,12 @@ def cases(draw):
             for y, how in zip(results, reductions, strict=True)
         ],
         {factor: draw(st.sampled_from(BOUNDARIES)) for factor in factors},
+        draw(st.sampled_from(["ppermute", "all_to_all", "all_gather"])),
+        [],
+        None if mesh.auto_axes else draw(st.sampled_from([None, mesh.axis_names[-1]])),
+        not mesh.explicit_axes and draw(st.booleans()),
     )
+    case.share_axes = draw(subsets(list(pairs_that_may_share(case))))
     case.operand_specs = [draw(specs(case, array)) for array in operands]
     case.out_specs = [draw(st.none() | specs(case, array, typed=True)) for array in results]
     return case
@@ -336,7 +367,26 @@ def on_one_device(case, values, directions):
 
 def results_and_gradients(case):
     read_scale, assign_scale = case.holder()
-    op = functools.partial(case.op(read_scale), out_sharding=case.out_specs)
+    plain = case.op(read_scale)
+
+    def marked(spec, kind):
+        used = (*sum(to_spec(spec, 0), ()), None, case.batch_axis)
+        return spec if case.owed in used else P(*spec, **{kind: {case.owed}})
+
+    def typed(x, spec):
+        return jax.sharding.reshard(x, NamedSharding(case.mesh, spec))
+
+    def prepared(x, spec):
+        if case.flattened and x.size % case.mesh.size == 0 and not case.eager:
+            flat = NamedSharding(case.mesh, P(case.mesh.axis_names))
+            return lax.with_sharding_constraint(x.reshape(-1), flat).reshape(x.shape)
+        return typed(x, marked(spec, "reduced")) if case.owed else x
+
+    def op(*operands):
+        owed = [None if spec is None else marked(spec, "unreduced") for spec in case.out_specs]
+        results = plain(*map(prepared, operands, case.operand_specs), out_sharding=owed)
+        pairs = zip(results, case.out_specs, strict=True)
+        return [typed(y, spec) if case.owed and spec is not None else y for y, spec in pairs]
 
     def pulled_back(function):
         def run(operands, cotangents):

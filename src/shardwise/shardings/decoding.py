@@ -6,6 +6,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from shardwise._compat import to_hlo_sharding
+from shardwise.shardings.parts import cut_for
 from shardwise.shardings.specs import Axes, AxisSizes, Spec, dividing_prefix
 
 
@@ -40,9 +41,11 @@ def decode_uneven(sharding: Sharding | None, rank: int, axis_sizes: AxisSizes) -
     return decode(sharding, (0,) * rank, axis_sizes)  # any axes divide 0
 
 
-def cuts_in(sharding: Sharding | None, rank: int) -> Iterator[int]:
-    """The cuts after which mesh axes can describe the sharding: see `parts.py`."""
-    blocks, stride = _block_indices(sharding, rank), 1
+def cuts_in(sharding: Sharding | None, shape: tuple[int, ...], sizes: AxisSizes) -> Iterator[int]:
+    """The cuts that let `decode` keep the most of the sharding: see `parts.py`."""
+    for size, axes in zip(shape, decode_uneven(sharding, len(shape), sizes), strict=True):
+        yield from cut_for(size, axes, sizes)
+    blocks, stride = _block_indices(sharding, len(shape)), 1
     while blocks is not None and stride < blocks.shape[1]:
         # Along one part, the index of a device's block grows by equal steps.
         along = blocks[:, ::stride]

@@ -7,14 +7,16 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TypeVar
 
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from shardwise.shardings.specs import Axes, AxisSizes, OpenSpec, Spec
 
-PART = re.compile(r"(.*):\((\d+)\)\d+")
+# The first axis of a mesh of parts, of size 1. XLA merges a program's meshes into the finest one,
+# and JAX could then not name the outputs' shardings. It never prefers one that starts with "_".
+MARK = "_parts"
 
 Parts = Mapping[str, Axes]
 SomeSpec = TypeVar("SomeSpec", Spec, OpenSpec)
@@ -40,14 +42,13 @@ def cut(axis_sizes: AxisSizes, cuts: Iterable[int]) -> tuple[dict[str, int], Par
 
     A cut that contradicts an earlier one, as halves and thirds of 6 do, is left out.
     """
-    cuts, sizes, parts = list(cuts), {}, {}
+    cuts, sizes, parts = list(cuts), dict[str, int](), {}
     for axis, low in strides_of(axis_sizes).items():
         bounds = {high := low * axis_sizes[axis], low}
         for stride in cuts:
             if low < stride < high and all(stride % b == 0 or b % stride == 0 for b in bounds):
                 bounds.add(stride)
-        part = PART.fullmatch(str(axis))
-        whole, before = (part[1], int(part[2])) if part else (axis, 1)
+        whole, before = _parse(axis)
         steps = pairwise(sorted(bounds, reverse=True))
         named = {f"{whole}:({before * high // a}){a // b}": a // b for a, b in steps}
         named = named if len(named) > 1 else {axis: axis_sizes[axis]}
@@ -60,13 +61,14 @@ def cut_mesh(mesh: Mesh | AbstractMesh, cuts: Iterable[int]) -> tuple[Mesh | Abs
     sizes, parts = cut(mesh.shape, () if mesh.manual_axes else cuts)
     if len(sizes) == len(parts):
         return mesh, parts
+    sizes = {MARK: 1} | sizes
     shape, types = tuple(sizes.values()), (AxisType.Auto,) * len(sizes)
     finer = mesh.abstract_mesh.update(axis_sizes=shape, axis_names=(*sizes,), axis_types=types)
     return finer, parts
 
 
 def in_parts(spec: SomeSpec, parts: Parts) -> SomeSpec:
-    return tuple(axes and sum(map(parts.__getitem__, axes), ()) for axes in spec)  # type: ignore
+    return tuple(axes and sum(map(parts.__getitem__, axes), ()) for axes in spec)
 
 
 def on_whole_axes(spec: Spec, parts: Parts) -> Spec:
@@ -77,3 +79,19 @@ def on_whole_axes(spec: Spec, parts: Parts) -> Spec:
         return () if whole is None else (whole, *leading(axes[len(parts[whole]) :]))
 
     return tuple(map(leading, spec))
+
+
+def joined(axes: Axes, mesh_axes: Axes) -> Axes:
+    """For messages: `axes`, with an axis in place of a run of all its parts."""
+    runs = ((whole, tuple(run)) for whole, run in groupby(axes, lambda axis: _parse(axis)[0]))
+    return tuple(
+        axis
+        for whole, run in runs
+        for axis in ([whole] if [*run] == [a for a in mesh_axes if _parse(a)[0] == whole] else run)
+    )
+
+
+def _parse(axis: str) -> tuple[str, int]:
+    """The whole axis, and the number of devices in the parts before this one."""
+    part = re.fullmatch(r"(.*):\((\d+)\)\d+", str(axis))
+    return (part[1], int(part[2])) if part else (axis, 1)

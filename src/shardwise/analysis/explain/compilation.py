@@ -17,7 +17,7 @@ from shardwise import _compat
 from shardwise.analysis.explain.hlo import Module
 from shardwise.analysis.explain.partition_log import logging_partition_calls
 from shardwise.analysis.explain.widening import WIDENED_DTYPE, payloads_before_widening
-from shardwise.shardings.parts import PART
+from shardwise.shardings.parts import MARK
 
 # JAX caches a lowering, so threads that explain one function share its callbacks and its module.
 _LOCK = threading.RLock()
@@ -82,7 +82,7 @@ class Compilation:
                 axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(op.attributes["mesh"]).axes)
                 meshes.append({axis.name: axis.size for axis in axes})
         # An op's mesh of parts of axes is left out, so that a report names the user's axes.
-        whole = (mesh for mesh in meshes if not any(PART.fullmatch(str(axis)) for axis in mesh))
+        whole = (mesh for mesh in meshes if MARK not in mesh)
         distinct = dict.fromkeys(tuple(mesh.items()) for mesh in whole)
         return [dict(m) for m in distinct if math.prod(n for _, n in m) == self.n_devices]
 

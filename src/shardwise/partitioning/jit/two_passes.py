@@ -22,7 +22,12 @@ from shardwise.partitioning.jit.hand_written import partition_by_hand
 from shardwise.partitioning.jit.propagation import SITE, Propagated, propagate
 from shardwise.partitioning.lowering import functions, routes
 from shardwise.partitioning.lowering.callbacks import with_rule
-from shardwise.partitioning.lowering.functions import ArrayFunction, auto_mesh, avals_in
+from shardwise.partitioning.lowering.functions import (
+    ArrayFunction,
+    auto_mesh,
+    avals_in,
+    constrained,
+)
 from shardwise.partitioning.lowering.shard_map import through_shard_map
 from shardwise.partitioning.lowering.shardings import of_propagation
 from shardwise.partitioning.tracing.building import plain_type, type_of_operand
@@ -119,7 +124,11 @@ def _propagated(ctx: LoweringRuleContext, site: CallSite, mesh: AbstractMesh) ->
 def _mapped(op: Op, mesh: AbstractMesh, chosen: tuple[NamedSharding | None, ...]) -> ArrayFunction:
     shardings = of_propagation(op, mesh, chosen)
     op.guard()  # here, since a failure to trace the blocks is only a warning
-    return jax.jit(through_shard_map(op, shardings, is_propagated=True), inline=_compat.INLINE)
+    mapped = through_shard_map(op, shardings, is_propagated=True)
+    # XLA rounds an output's sharding to whole axes, unless it comes straight from a `shard_map`.
+    is_cut = shardings.mesh != mesh
+    specs = [(None,) * type_.ndim if is_cut else None for type_ in op.result_types]
+    return jax.jit(lambda *xs: constrained(mapped(*xs), mesh, specs), inline=_compat.INLINE)
 
 
 _lower_first_pass = functools.partial(_lower_site, _placeholder)

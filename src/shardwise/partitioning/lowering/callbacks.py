@@ -16,7 +16,7 @@ from shardwise import _compat
 from shardwise.partitioning.lowering.functions import ArrayFunction
 from shardwise.partitioning.lowering.shardings import of_propagation
 from shardwise.partitioning.lowering.shardy_rule import shardy_rule
-from shardwise.partitioning.planning.plan import result_specs
+from shardwise.partitioning.planning.result_specs import result_specs
 from shardwise.partitioning.tracing.context import NO_MESH
 from shardwise.partitioning.tracing.jaxprs import edited, evaluate
 from shardwise.partitioning.tracing.op import Op, Types

@@ -32,9 +32,10 @@ def _run_on_parts(
 ) -> Sequence[jax.Array]:
     """The two meshes have the same devices in the same order, so no block moves between them."""
     mesh = shardings.mesh if isinstance(shardings.mesh, Mesh) else jax.sharding.get_mesh()
-    devices = mesh.devices.reshape(finer.mesh.axis_sizes)
-    finer = finer._replace(mesh=Mesh(devices, finer.mesh.axis_names, finer.mesh.axis_types))
-    with jax.set_mesh(finer.mesh), jax.disable_jit(False):
+    parts = finer.mesh
+    parts = Mesh(mesh.devices.reshape(parts.axis_sizes), parts.axis_names, parts.axis_types)
+    finer = finer._replace(mesh=parts)
+    with jax.set_mesh(parts), jax.disable_jit(False):
         placed = jax.device_put(tuple(operands), finer.named(finer.in_specs))
         results = op.cache.get(finer, lambda: _jitted(op, finer), version)(*placed)
     return jax.device_put(results, [*shardings._replace(mesh=mesh).named(shardings.out_specs)])

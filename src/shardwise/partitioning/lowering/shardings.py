@@ -6,12 +6,13 @@ import jax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from shardwise.partitioning.planning.plan import is_allowed, result_specs
+from shardwise.partitioning.planning.plan import is_allowed
+from shardwise.partitioning.planning.result_specs import result_specs
 from shardwise.partitioning.tracing.op import Op
 from shardwise.partitioning.tracing.per_device import Shardings, choose_plan
-from shardwise.shardings.decoding import cuts_in, decode, decode_uneven
+from shardwise.shardings.decoding import cuts_in, decode
 from shardwise.shardings.known import is_staged, known_sharding, mesh_in_effect, undecided_axes
-from shardwise.shardings.parts import cut_for, cut_mesh, strides_of
+from shardwise.shardings.parts import cut_mesh, strides_of
 from shardwise.shardings.specs import Axes, OpenSpec, Spec, only, to_open_spec, to_spec
 
 OutShardings = tuple[NamedSharding | None, ...]  # one for each result
@@ -44,7 +45,10 @@ def of_types(op: Op, avals: Sequence[ShapedArray], out_shardings: OutShardings) 
 def of_arrays(op: Op, operands: Sequence[jax.Array], out_shardings: OutShardings) -> Shardings:
     """What concrete arrays tell. Those on another mesh are read in terms of the largest."""
     shardings = [known_sharding(operand) for operand in operands]
-    meshes = [sharding.mesh for sharding in [*shardings, *out_shardings] if sharding is not None]
+    known = [sharding for sharding in [*shardings, *out_shardings] if sharding is not None]
+    if not any(out_shardings):  # the results can follow only the mesh that splits something
+        known.sort(key=lambda sharding: not any(to_spec(sharding.spec, 0)))
+    meshes = [sharding.mesh for sharding in known]
     context = jax.sharding.get_abstract_mesh()
     largest_first = sorted(meshes, key=lambda mesh: (-mesh.size, not isinstance(mesh, Mesh)))
     mesh = context if context.manual_axes else next(iter(largest_first), context)
@@ -62,19 +66,16 @@ def of_arrays(op: Op, operands: Sequence[jax.Array], out_shardings: OutShardings
 
 def of_propagation(op: Op, mesh: AbstractMesh, chosen: Sequence[Sharding | None]) -> Shardings:
     """What XLA chose for the operands and then the results, which may be parts of mesh axes."""
-    types, count = op.operand_types + op.result_types, len(op.operand_types)
-    cuts = [
-        cut for pair in zip(chosen, types, strict=True) for cut in cuts_in(pair[0], pair[1].ndim)
-    ]
-    for sharding, type_ in zip(chosen, types, strict=True):  # XLA may pad, and the op does not
-        for size, axes in zip(type_.shape, decode_uneven(sharding, type_.ndim, mesh.shape), strict=True):
-            cuts += cut_for(size, axes, mesh.shape)
-    if op.pinned and op.forward_split:
+    arrays = list(zip(chosen, op.operand_types + op.result_types, strict=True))
+    cuts = [cut for sharding, type_ in arrays for cut in cuts_in(sharding, type_.shape, mesh.shape)]
+    if op.is_pinned and op.forward_split:
         cuts = list(strides_of(op.forward_split.mesh.shape).values())
-    finer = cut_mesh(mesh, cuts)[0].abstract_mesh
-    specs = [decode(s, x.shape, finer.shape) for s, x in zip(chosen, types, strict=True)]
-    specs = [only(spec, finer.auto_axes) for spec in specs]
-    return Shardings(finer, tuple(specs[:count]), tuple(specs[count:])).parts_for(op)[0]
+    mesh, count = cut_mesh(mesh, cuts)[0].abstract_mesh, len(op.operand_types)
+    specs = tuple(only(decode(s, x.shape, mesh.shape), mesh.auto_axes) for s, x in arrays)
+    # Propagation does not reach the result of operands on two meshes.
+    reached = [spec if sharding else None for sharding, spec in zip(chosen, specs, strict=True)]
+    out_specs = result_specs(op.signature, mesh.shape, specs[:count], reached[count:])
+    return Shardings(mesh, specs[:count], out_specs).parts_for(op)[0]
 
 
 def of_results(op: Op, typed: Shardings, auto_axes: Axes) -> Shardings | None:

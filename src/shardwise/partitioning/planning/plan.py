@@ -10,17 +10,8 @@ from itertools import combinations, groupby, islice
 from shardwise.partitioning.planning import resharding
 from shardwise.partitioning.planning.halos import Exchange, exchanges
 from shardwise.partitioning.rule.signature import Array, Assignment, Signature
-from shardwise.shardings.parts import cut, cut_for, in_parts, on_whole_axes
-from shardwise.shardings.specs import (
-    Axes,
-    AxisSizes,
-    OpenSpec,
-    Spec,
-    block_count,
-    dividing_prefix,
-    only,
-    to_partition_spec,
-)
+from shardwise.shardings.parts import cut_for, joined
+from shardwise.shardings.specs import Axes, AxisSizes, Spec, block_count, only, to_partition_spec
 
 # The search costs up to _MOST_SEEDS assignments, and improves the best _SEEDS_IMPROVED of them. It
 # stops early after _MANY_PLANS plans: going on would save about 1% of the bytes in thrice the time.
@@ -48,6 +39,7 @@ class Transfer:
     bytes: int
     cause: str = ""
     exchanges: tuple[Exchange, ...] = ()
+    mesh_axes: Axes = ()
 
     @property
     def collectives(self) -> list[str]:
@@ -55,12 +47,16 @@ class Transfer:
         return [step.kind for step in self.steps if step.kind != "slice"] + hops
 
     def __str__(self) -> str:
-        source, target = to_partition_spec(self.source), to_partition_spec(self.target)
+        source, target, (reduced,) = (
+            tuple(joined(axes, self.mesh_axes) for axes in spec)
+            for spec in (self.source, self.target, (self.reduced,))
+        )
         verb = "summed" if self.reduction == "sum" else f"reduced by {self.reduction}"
-        parts = [f"is {verb} over {', '.join(map(str, self.reduced))}"] if self.reduced else []
-        if self.source != self.target:
-            parts.append(f"goes from {source} to {target}")
-        return f"{self.name} {' and '.join(parts) or f'stays {source}'}{self.cause}"
+        parts = [f"is {verb} over {', '.join(map(str, reduced))}"] if reduced else []
+        before, after = to_partition_spec(source), to_partition_spec(target)
+        if source != target:
+            parts.append(f"goes from {before} to {after}")
+        return f"{self.name} {' and '.join(parts) or f'stays {before}'}{self.cause}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,68 +88,6 @@ class Plan:
         if self.backward:
             lines += ["backward pass", textwrap.indent(repr(self.backward), "  ")]
         return "\n".join(lines)
-
-
-def result_specs(
-    signature: Signature,
-    axis_sizes: AxisSizes,
-    in_specs: Sequence[Spec],
-    requested: Sequence[OpenSpec | None],
-) -> tuple[Spec, ...]:
-    """Each result's spec: the `requested` one, completed from the operands where it is open.
-
-    Operands are read from left to right. A factor gets the axes of the first operand that splits
-    it, up to any axis that the result already uses. The factors of one dimension may get the parts
-    of an axis.
-    """
-    sizes, parts = cut(axis_sizes, useful_cuts(signature, axis_sizes, in_specs))
-    whole = _inherited(signature, axis_sizes, in_specs, requested)
-    if len(sizes) == len(parts):
-        return whole
-    in_specs = [in_parts(spec, parts) for spec in in_specs]
-    requested = [spec and in_parts(spec, parts) for spec in requested]
-    joined = (on_whole_axes(s, parts) for s in _inherited(signature, sizes, in_specs, requested))
-    pairs = zip(whole, joined, strict=True)
-    return tuple(max(pair, key=lambda s: block_count(sum(s, ()), axis_sizes)) for pair in pairs)
-
-
-def _inherited(
-    signature: Signature,
-    axis_sizes: AxisSizes,
-    in_specs: Sequence[Spec],
-    requested: Sequence[OpenSpec | None],
-) -> tuple[Spec, ...]:
-    offers = [
-        offer
-        for operand, spec in zip(signature.operands, in_specs, strict=True)
-        for offer in operand.assignment(spec, axis_sizes).items()
-    ]
-
-    def complete(result: Array, request: OpenSpec) -> Spec:
-        sizes = {
-            name: size
-            for dim, axes in zip(result.dims, request, strict=True)
-            for name, size in dim
-            if axes is None and 0 not in result.shape  # JAX 0.10 cannot read a split, empty array
-        }
-        taken = {axis for axes in request for axis in axes or ()}
-        assignment: dict[str, Axes] = {}
-        for name, axes in offers:
-            if name in sizes and not assignment.get(name):
-                free = axes[: next((i for i, axis in enumerate(axes) if axis in taken), None)]
-                extended = assignment | {name: dividing_prefix(free, sizes[name], axis_sizes)}
-                if result.has_contiguous_blocks(extended, axis_sizes):
-                    assignment = extended
-                    taken.update(assignment[name])
-        return tuple(
-            inherited if asked is None else asked
-            for inherited, asked in zip(result.spec(assignment), request, strict=True)
-        )
-
-    return tuple(
-        complete(result, (None,) * len(result.dims) if request is None else request)
-        for result, request in zip(signature.results, requested, strict=True)
-    )
 
 
 def make_plan(
@@ -323,9 +257,8 @@ class _Search:
             elements = [step.elements_sent for step in steps] + [e.elements_sent for e in halos]
             sent, name = round(array.dtype.itemsize * sum(elements)), array.name or name
             cause = self._tile_too_large(array, source, target) if self.tiles else ""
-            return Transfer(
-                name, source, target, reduced, reduction, local_shape, steps, sent, cause, halos
-            )
+            route = name, source, target, reduced, reduction
+            return Transfer(*route, local_shape, steps, sent, cause, halos, tuple(sizes))
 
         arrays = self.signature.operands + self.signature.results
         names = (factor.name for array in arrays for factor in array.factors)

@@ -37,17 +37,19 @@ def type_of_operand(type_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return plain_type(jax.eval_shape(jax.random.key_data, type_)) if _is_key(type_) else type_
 
 
+def with_keys(blocks: Arrays, given: Types) -> list[jax.Array]:
+    """Undoes `as_operand` for arrays of the types `given`."""
+    return [
+        jax.random.wrap_key_data(block, dtype=type_.dtype) if _is_key(type_) else block
+        for block, type_ in zip(blocks, given, strict=True)
+    ]
+
+
 def on_key_data(tree_kernel: TreeKernel, given: Types) -> TreeKernel:
     """The kernel for what `as_operand` makes of arrays of the types `given`."""
-
-    def kernel(assignment: Assignment, blocks: Arrays) -> object:
-        values = [
-            jax.random.wrap_key_data(block, dtype=type_.dtype) if _is_key(type_) else block
-            for block, type_ in zip(blocks, given, strict=True)
-        ]
-        return jax.tree.map(jnp.asarray, tree_kernel(assignment, values))
-
-    return kernel
+    return lambda axes, blocks: jax.tree.map(
+        jnp.asarray, tree_kernel(axes, with_keys(blocks, given))
+    )
 
 
 class TracedKernel(NamedTuple):

@@ -77,7 +77,8 @@ class Op:
     source: tuple["Op", Transform] | None = None  # and its transformation
     tangent_of: tuple[int, ...] | None = None  # the operands of the source that have tangents
     forward_split: Split | None = None  # for a derivative, if that was known
-    pinned: tuple[str, ...] = ()  # if it has residuals, the factors that must keep `forward_split`
+    free_factors: frozenset[str] = frozenset()  # those added since, which the planner may split
+    is_pinned: bool = False  # whether it has residuals that hold only under `forward_split`
 
     def __repr__(self) -> str:
         return self.name
@@ -148,15 +149,20 @@ class Op:
         self, name: str, transform: Transform, forward_split: Split | None = None, **changes: Any
     ) -> "Op":
         """The op whose kernel is `transform` of this one's, with `changes` to the signature."""
+        signature = replace(self.signature, **changes)
+        added = dict(signature.splittable).keys() - dict(self.signature.splittable).keys()
+        forward_split = self.forward_split if self.is_pinned else forward_split
+        is_inherited = forward_split is self.forward_split
         return replace(
             self,
             name=f"{name}({self.name})" if name else self.name,
-            signature=replace(self.signature, **changes),
+            signature=signature,
             kernel=partial(transform, self.kernel),
             traces={},
             source=(self, transform),
             tangent_of=None,
-            forward_split=self.forward_split if self.pinned else forward_split,
+            forward_split=forward_split,
+            free_factors=self.free_factors | added if is_inherited else frozenset(),
         )
 
     def own_part_of(self, split: Split) -> Split:
@@ -168,14 +174,7 @@ class Op:
         """The kernel for the blocks that `split` gives, as it was at the call."""
         if self.is_builtin:
             return self._checked_trace(self.kernel, split)
-        if split in self.traces:
-            return self.traces[split]
-        source = self.source and self.source[0]
-        if source and (known := source.traces.get(source.own_part_of(split))):
-            if known.fingerprint.has_rules:
-                return self._transform(known, split)
-            return self.cache.get(split, lambda: self._transform(known, split), known.fingerprint)
-        return self._guarded_trace(split)
+        return self._from_the_call(split) or self._guarded_trace(split)
 
     def kept_trace(self, split: Split) -> Trace:
         """`trace`, for a split that is known at the call. Derived ops will transform this jaxpr."""
@@ -227,7 +226,7 @@ class Op:
                 "pattern names the right factors, or put those that cannot be split in "
                 "need_replication_factors."
             )
-        if assignment and not self.is_builtin and not self.pinned:
+        if assignment and not self.is_builtin and not self.is_pinned:
             axes = [sum(operand.spec(assignment), ()) for operand in signature.operands]
             if repeats_of_a_draw(self.whole.closed.jaxpr, closed.jaxpr, axes, sizes) > most_repeats:
                 named = (factor for factor, _ in signature.splittable if "#" not in factor)
@@ -237,6 +236,16 @@ class Op:
         trace = Trace(self.run(kernel, split))
         self.check(trace.closed, split)
         return trace
+
+    def _from_the_call(self, split: Split) -> Trace | None:
+        source = self.source and self.source[0]
+        if split in self.traces or not source:
+            return self.traces.get(split)
+        if not (known := source._from_the_call(source.own_part_of(split))):
+            return None
+        if known.fingerprint.has_rules:
+            return self._transform(known, split)
+        return self.cache.get(split, lambda: self._transform(known, split), known.fingerprint)
 
     def _transform(self, of_source: Trace, split: Split) -> Trace:
         assert self.source is not None

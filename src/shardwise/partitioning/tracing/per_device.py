@@ -28,7 +28,7 @@ from shardwise.partitioning.tracing.op import WHOLE, Arrays, Op, Split
 from shardwise.partitioning.tracing.reductions import all_reduce
 from shardwise.partitioning.tracing.sharing import may_share_axes
 from shardwise.shardings.parts import Parts, cut_mesh, in_parts, strides_of
-from shardwise.shardings.specs import Spec, block_shape, to_partition_spec
+from shardwise.shardings.specs import Axes, Spec, block_shape, to_partition_spec
 
 
 class Shardings(NamedTuple):
@@ -80,16 +80,17 @@ def _plan_on(
         plan = op.cache.get(key, make, signature)
         return plan, Split.of(plan.factor_axes, mesh)
 
+    whole: dict[str, Axes] = {f: () for f, _ in op.signature.splittable if f not in op.free_factors}
     if forward and forward.mesh.shape_tuple == mesh.shape_tuple:
-        fixed = dict.fromkeys(op.pinned or dict(op.signature.splittable), ()) | forward.assignment
-    elif forward and op.pinned and forward.factor_axes:
+        fixed = whole | forward.assignment
+    elif forward and op.is_pinned and forward.factor_axes:
         raise ValueError(
             f"The gradient of {op.declared.name} is on the mesh {dict(mesh.shape)}, but its "
             f"residuals are on {dict(forward.mesh.shape)}. Move the cotangent to that mesh with "
             "jax.device_put, or wrap the op in jax.checkpoint, which keeps no residuals."
         )
-    elif op.pinned:
-        fixed = dict.fromkeys(op.pinned, ())
+    elif op.is_pinned:
+        fixed = whole
     plan, split = planned(op.signature, fixed)
     if may_share_axes(op, trace, split):
         return plan, split

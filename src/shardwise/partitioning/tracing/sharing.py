@@ -25,7 +25,7 @@ def may_share_axes(op: Op, trace: Callable[[Split], Trace], split: Split) -> boo
         for axis in set(axes) & set(other_axes)
         if {factor, other} in undeclared
     ]
-    if not pairs or op.pinned:
+    if not pairs or op.is_pinned:
         return True
     used = primitives_by_axis(trace(split).closed.jaxpr)
     if not all(set() < used.get(axis, set()) - {"axis_index"} <= _MOVES for _, axis in pairs):

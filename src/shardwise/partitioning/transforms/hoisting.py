@@ -1,4 +1,4 @@
-"""Lets `scan` store once a residual that is the same in every step, such as a cast of the weights."""
+"""Lets `scan` store once a residual that is the same in each step, such as cast weights."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _partial_eval(trace: Any, *operands: Any, op: Op, out_shardings: OutSharding
     params = {"op": op, "out_shardings": out_shardings}
     results = trace.default_process_primitive(partitioned_p, operands, params)
     values = [trace.to_jaxpr_tracer(operand).pval for operand in operands]
-    if not op.pinned or all(value.is_known() for value in values):
+    if not op.is_pinned or all(value.is_known() for value in values):
         return results
     jaxpr = op.trace(op.forward_split or WHOLE).closed.jaxpr
 
@@ -33,7 +33,9 @@ def _partial_eval(trace: Any, *operands: Any, op: Op, out_shardings: OutSharding
     if not (known := tuple(filter(is_known, residuals))):
         return results
     arrays = [x.get_known() if x.is_known() else ad.zeros_like_aval(x.get_aval()) for x in values]
-    return put(results, known, call(op.derive(_some_results_op, known), arrays, pick(out_shardings, known)))
+    return put(
+        results, known, call(op.derive(_some_results_op, known), arrays, pick(out_shardings, known))
+    )
 
 
 def _some_results_op(op: Op, indices: Indices) -> Op:

@@ -6,7 +6,9 @@ has the op's derivative. Under any other split, such as the whole one that every
 the residuals are zeros and the second op runs the kernel.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,10 +17,19 @@ from jax.extend.core import ClosedJaxpr
 
 from shardwise.partitioning.lowering.shardings import OutShardings, at_the_call
 from shardwise.partitioning.rule.signature import UNNAMED, Array, Assignment, Factor
-from shardwise.partitioning.tracing.building import as_operand, on_key_data, types_of
+from shardwise.partitioning.tracing.building import as_operand, types_of, with_keys
 from shardwise.partitioning.tracing.fingerprint import Trace
 from shardwise.partitioning.tracing.jaxprs import evaluate
-from shardwise.partitioning.tracing.op import WHOLE, Arrays, Kernel, Op, Split, attempt
+from shardwise.partitioning.tracing.op import (
+    WHOLE,
+    Arrays,
+    Kernel,
+    Op,
+    Split,
+    Types,
+    attempt,
+    inexact,
+)
 from shardwise.partitioning.tracing.per_device import choose_plan
 from shardwise.partitioning.tracing.sharing import may_share_axes
 from shardwise.partitioning.transforms.indices import Indices, pick, put
@@ -45,7 +56,7 @@ def with_residuals(
     op: Op, operands: Arrays, out_shardings: OutShardings, argnums: Indices
 ) -> tuple[Op, Op, OutShardings] | None:
     """The two ops and the residuals' shardings. None if the gradient must run the kernel again."""
-    shardings = None if op.is_builtin or op.pinned else at_the_call(op, operands, out_shardings)
+    shardings = None if op.is_builtin or op.is_pinned else at_the_call(op, operands, out_shardings)
     if not shardings or (shardings.mesh.empty and any(map(is_staged, operands))):
         return None
     plan, split = choose_plan(op, shardings)
@@ -68,16 +79,16 @@ def _rules_suit(op: Op, kernel: Trace, argnums: Indices, split: Split) -> bool:
     """A custom rule may close over an array of the kernel, or sum over a shared axis."""
 
     def pulled_back(_: Assignment, blocks: Arrays) -> Arrays:
-        def function(*chosen: jax.Array) -> Arrays:
-            results = evaluate(kernel.closed, put(blocks, argnums, chosen))
-            return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]
-
-        results, pull_back = jax.vjp(function, *pick(blocks, argnums))
+        function, outputs = _of(kernel, blocks, argnums), inexact(op.result_types)
+        results, pull_back = jax.vjp(
+            lambda *xs: pick(function(*xs), outputs), *pick(blocks, argnums)
+        )
         return pull_back(results)
 
     both = attempt(lambda: Trace(op.run(pulled_back, split)))
-    is_closed = isinstance(both, Trace) and not both.closes_over_tracer
-    return is_closed and may_share_axes(op, lambda _: both, split)  # type: ignore
+    if isinstance(both, Exception) or both.closes_over_tracer:
+        return False
+    return may_share_axes(op, lambda _: both, split)
 
 
 def _linearize(op: Op, kernel: Trace, argnums: Indices, split: Split, free: Indices) -> _Linearized:
@@ -86,27 +97,17 @@ def _linearize(op: Op, kernel: Trace, argnums: Indices, split: Split, free: Indi
 
     def forward(_: Assignment, blocks: Arrays) -> Arrays:
         nonlocal restore
-        results, linear = jax.linearize(
-            lambda *chosen: evaluate(kernel.closed, put(blocks, argnums, chosen)),
-            *pick(blocks, argnums),
-        )
-        # Only the derivative of a maximum or a log-sum-exp reads the device's own result.
+        results, linear = jax.linearize(_of(kernel, blocks, argnums), *pick(blocks, argnums))
+        # The derivative of a maximum or a log-sum-exp reads the device's own result too.
         pairs = zip(results, op.signature.results, strict=True)
-        leaves, tree = jax.tree.flatten(
-            ([None if y.reduction == "sum" else x for x, y in pairs], linear)
-        )
-        traced = {id(x): x for x in leaves if isinstance(x, jax.core.Tracer)}
-        kept = [x for x in traced.values() if all(x is not blocks[index] for index in free)]
-        places = {
-            id(x): i for i, x in [*zip(free, pick(blocks, free)), *enumerate(kept, len(blocks))]
-        }
+        partials = [None if array.reduction == "sum" else result for result, array in pairs]
+        leaves, tree = jax.tree.flatten((partials, linear))
+        places = {id(blocks[index]): index for index in free}
+        traced = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)}
+        kept = [leaf for leaf in traced.values() if id(leaf) not in places]
+        places |= {id(leaf): index for index, leaf in enumerate(kept, len(blocks))}
         sources = [(places.get(id(x)), None if id(x) in places else x) for x in leaves]
-        types = types_of([*blocks, *kept])
-
-        def restore(arrays: Arrays) -> Any:
-            arrays = on_key_data(lambda _, arrays: arrays, types)({}, arrays)
-            return tree.unflatten(x if place is None else arrays[place] for place, x in sources)
-
+        restore = partial(_restore, tree, sources, types_of([*blocks, *kept]))
         return [*results, *(jax.lax.expand_dims(as_operand(x), [0]) for x in kept)]
 
     closed = op.run(forward, split)
@@ -116,6 +117,19 @@ def _linearize(op: Op, kernel: Trace, argnums: Indices, split: Split, free: Indi
         for x in closed.out_avals[len(op.result_types) :]
     )
     return _Linearized(argnums, split, residuals, closed, restore)
+
+
+def _of(kernel: Trace, blocks: Arrays, argnums: Indices) -> Callable[..., Arrays]:
+    """The kernel as a function of the operands at `argnums`."""
+    return lambda *chosen: evaluate(kernel.closed, put(blocks, argnums, chosen))
+
+
+def _restore(tree: Any, sources: list[tuple[int | None, Any]], types: Types, arrays: Arrays) -> Any:
+    """Each leaf is one of the operands and residuals, by its index, or else a constant."""
+    arrays = with_keys(arrays, types)
+    return tree.unflatten(
+        constant if index is None else arrays[index] for index, constant in sources
+    )
 
 
 def _saving_op(op: Op, linearized: _Linearized) -> Op:
@@ -157,4 +171,4 @@ def _pinned(op: Op, transform: Any, linearized: _Linearized, **changes: Any) -> 
     splittable = (*signature.splittable, Factor(DEVICES, count))
     pairs = {frozenset({DEVICES, factor}) for factor, _ in signature.splittable}
     changes |= {"splittable": splittable, "may_share_axes": signature.may_share_axes | pairs}
-    return replace(op.transformed("", transform, split, **changes), pinned=tuple(dict(splittable)))
+    return replace(op.transformed("", transform, split, **changes), is_pinned=True)

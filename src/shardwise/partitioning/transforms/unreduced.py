@@ -43,6 +43,7 @@ def stacked_terms_op(op: Op, index: int, count: int) -> Op:
     return op.transformed(
         "",
         stacked,
+        op.forward_split,
         results=tuple(results),
         splittable=(*signature.splittable, terms),
         may_share_axes=signature.may_share_axes | pairs,
