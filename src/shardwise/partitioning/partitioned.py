@@ -61,6 +61,10 @@ def partitioned(
     jit it is traced again later, from a copy of its variables, its module's globals, and their
     items and attributes. If something else that it reads has changed by then, the op raises.
 
+    Where the shardings are known, as on Explicit axes, the gradient keeps the kernel's residuals on
+    their devices, as `shard_map` does. On Auto axes under jit it runs the kernel again, unless the
+    op has `defvjp`.
+
     The op takes the kernel's arguments and `out_sharding`: a `PartitionSpec`, `NamedSharding` or
     `Format` for each result. Without it, XLA propagates the result's sharding along the rule on
     Auto axes under jit. Otherwise the operands are read from left to right, and each factor of the
@@ -177,7 +181,8 @@ class PartitionedOp:
         It is `jax.custom_vjp`'s method of that name, with both functions written for one device's
         blocks. Under `grad`, `forward` runs once in place of the kernel. Each residual stays on
         the devices that made it, and the op sums each operand's cotangent over the split factors
-        that the operand lacks. As with `custom_vjp`, the op then has no forward mode.
+        that the operand lacks. As with `custom_vjp`, the op then has no forward mode. On Auto axes
+        under jit, this is the only way to keep residuals, even for a kernel in plain JAX.
 
         Either function may take `mesh_axes`, and `backward` gets each static argument that it
         names as the kernel does.

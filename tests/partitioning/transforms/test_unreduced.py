@@ -90,6 +90,14 @@ def test_microbatches_cost_one_all_reduce(mesh, matmul):
     assert traffic(ours, *operands).bytes == traffic(theirs, *operands).bytes == B.nbytes
 
 
+@each_matmul
+def test_an_eager_gradient_of_a_reduced_operand_is_unreduced(mesh, matmul):
+    a, b = put(A, mesh, P("x")), put(B, mesh, P(reduced={"x"}))
+    owed = jax.grad(lambda b: matmul(a, b).sum())(b)
+    assert owed.sharding.spec.unreduced == {"x"}
+    assert_close(summed(owed), A.T @ np.ones((16, 12)))
+
+
 def test_each_result_has_its_own(mesh):
     @sw.partitioned("m k -> m, m, m", reduction_factors={"k": ("sum", "max", "sum")})
     def statistics(a):

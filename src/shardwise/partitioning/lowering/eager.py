@@ -21,7 +21,8 @@ def run_eagerly(*operands: jax.Array, op: Op, out_shardings: OutShardings) -> Se
     placed = list(operands)
     for index, operand in enumerate(operands if isinstance(shardings.mesh, Mesh) else ()):
         is_committed = isinstance(operand, jax.Array) and operand.committed
-        if is_committed and getattr(operand.sharding, "mesh", None) != shardings.mesh:
+        is_elsewhere = is_committed and getattr(operand.sharding, "mesh", None) != shardings.mesh
+        if is_elsewhere or jax.typeof(operand).sharding.spec.reduced:
             placed[index] = jax.device_put(operand, shardings.named(shardings.in_specs)[index])
     with jax.disable_jit(False):
         return op.cache.get(shardings, lambda: _jitted(op, shardings), version)(*placed)
