@@ -286,3 +286,14 @@ def test_a_cache_miss_hook_sees_only_new_arguments():
     hooked = _compat.with_cache_miss(jitted, hook)
     assert [hooked(jax.numpy.ones(n)).sum() for n in (2, 2, 3)] == [-2, -2, -3]
     assert seen == [(2,), (3,)]
+
+
+def test_grad_takes_a_primitives_own_linearization():
+    primitive = Primitive("linearized")
+    primitive.multiple_results = True
+
+    def rule(nonzero, primals, *, slope):
+        return list(primals), list(nonzero), lambda tangents: [slope * tangents[0]]
+
+    _compat.register_linearization(primitive, rule)
+    assert jax.grad(lambda x: primitive.bind(x, slope=3.0)[0])(1.0) == 3

@@ -213,3 +213,13 @@ def test_random_keys_booleans_and_integers_may_be_residuals(explicit):
 
     actual = gradient(dropout, placed(explicit)[0])
     assert_close(actual, gradient(dropout.__wrapped__, put(OPERANDS[0], explicit, P())))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_collective_that_only_the_forward_pass_needs_is_not_missed(explicit):
+    @sw.partitioned("t v -> t v", permutation_factors="v")
+    def shifted(x, mesh_axes):
+        return jnp.exp(x - lax.pmax(lax.stop_gradient(x).max(1, keepdims=True), mesh_axes["v"]))
+
+    x, gradient = OPERANDS[0], jax.jit(jax.grad(lambda x: shifted(x).sum()))
+    assert_close(gradient(put(x, explicit, P("x", "y"))), np.exp(x - x.max(1, keepdims=True)))

@@ -52,8 +52,8 @@ def dot_product_attention(
     skipped, and a short window goes only as far round as it reaches. Pass tokens in their natural
     order: causal work is balanced across the devices for you, provided that each holds an even
     number of tokens and there is no bias or mask. Nothing is padded, so a length that its mesh
-    axes do not divide, as after `q[:, :-1]` on Auto axes, may be gathered. Keep the length, and hide
-    the spare tokens with the two `seq_lengths`.
+    axes do not divide, as after `q[:, :-1]` on Auto axes, may be gathered. Keep the length, and
+    hide the spare tokens with the two `seq_lengths`.
 
     A query that may see no key gets zeros and no gradient, where JAX gives it the mean of the
     values. There is no forward mode (`jax.jvp`), and a second derivative is not linear in memory.

@@ -131,7 +131,11 @@ def per_device(
         plan = make_plan(replace(op.signature, splittable=()), *specs)
         split, kernel = WHOLE, op.whole.closed
     if not op.is_builtin:
-        _warn_of_unused_axes(op, kernel, split)
+        # A backward pass that has residuals leaves out the forward pass's collectives.
+        declared = (
+            op.declared.trace(op.declared.own_part_of(split)).closed if op.is_pinned else kernel
+        )
+        _warn_of_unused_axes(op, declared, split)
     split_axes = {axis: size for axis, size in shardings.axis_sizes.items() if size > 1}
 
     def move(block: jax.Array, transfer: Transfer) -> jax.Array:

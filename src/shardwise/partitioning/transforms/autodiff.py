@@ -153,7 +153,8 @@ def transposed_op(
     It differentiates by all of `argnums`, as the forward pass did, so that JAX reuses its trace of
     a custom forward rule.
     """
-    operands, cotangents = op.signature.operands, pick(op.signature.results, outputs)
+    operands, named = op.signature.operands, "the cotangent of result {}".format
+    cotangents = tuple(replace(op.signature.results[i], name=named(i)) for i in outputs)
     has_logsumexp = any(y.reduction == "logsumexp" for y in op.declared.signature.results)
 
     def transposed(kernel: Kernel, assignment: Assignment, blocks: Arrays) -> Arrays:
