@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import shardwise as sw
 from shardwise import _compat
 from tests.helpers import kinds, make_mesh, put, random
 
@@ -297,3 +298,10 @@ def test_grad_takes_a_primitives_own_linearization():
 
     _compat.register_linearization(primitive, rule)
     assert jax.grad(lambda x: primitive.bind(x, slope=3.0)[0])(1.0) == 3
+
+
+def test_a_sum_over_adjacent_parts_of_an_axis_compiles_under_set_mesh():
+    rule = sw.Rule("(b i), b ->", reduction_factors=("b", "i"))
+    op = sw.partitioned(rule)(lambda a, scales: (scales @ a.reshape(len(scales), -1)).sum())
+    with jax.set_mesh(jax.make_mesh((8,), ("x",), devices=jax.devices("cpu"))):
+        assert jax.jit(op)(jax.device_put(np.ones(16), P("x")), np.array([1.0, 2.0])) == 24

@@ -6,7 +6,7 @@ JAX moves it.
 
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -206,6 +206,18 @@ def varying_axes_unchecked() -> AbstractContextManager[None]:
 def without_concrete_mesh() -> AbstractContextManager[None]:
     """`jax.set_mesh(None)`, which JAX refuses while it traces."""
     return _sharding_impls._internal_use_concrete_mesh(_mesh.empty_concrete_mesh)
+
+
+@contextmanager
+def lowering_parts_of_axes() -> Iterator[None]:
+    """Lets a `shard_map` be lowered on a finer mesh than the program's.
+
+    JAX would lower it with `set_mesh`'s mesh in its place. And the XLA of JAX 0.11 aborts on a
+    collective that names two adjacent parts, unless its groups are written as lists.
+    """
+    lists = _config.use_rgv3(False) if jax.__version_info__[:2] == (0, 11) else nullcontext()
+    with without_concrete_mesh(), lists:
+        yield
 
 
 def is_live(array: jax.Array) -> bool:

@@ -35,11 +35,11 @@ def check(
     It compiles at most 64 shardings, six on each further mesh, and a few more to simplify one that
     fails. They are the same on every run. They split each dimension alone, dimensions that may
     belong together, operands in ways that disagree, and two dimensions at once. They also split
-    different dimensions of two operands over one mesh axis, as a ring does. On Auto axes they also
-    ask for split results, and split operands unevenly, with NaN and then other numbers in the
-    padding. On Explicit axes it skips a sharding that JAX's types refuse. A pass is evidence, not
-    proof: give it small arrays of random values, whose sizes all differ and mostly divide by the
-    mesh's.
+    different dimensions of two operands over one mesh axis, as a ring or `share_axes` does. On Auto
+    axes they also ask for split results, and split operands unevenly, with NaN and then other
+    numbers in the padding. On Explicit axes it skips a sharding that JAX's types refuse. A pass is
+    evidence, not proof: give it small arrays of random values, whose sizes all differ and mostly
+    divide by the mesh's.
 
     It then runs those shardings with the float operands scaled up, as zeros, and with one NaN. That
     finds a threshold, a constant that each device adds, and a guard against NaN. There it compares

@@ -31,8 +31,7 @@ def lower_function(
         mesh = mesh if device_count(ctx, mesh) > 1 else NO_MESH
         inner = _compat.with_device_assignment(ctx, auto_mesh(ctx, mesh))
     mesh = mesh if mesh.empty else auto_mesh(ctx, mesh)
-    # JAX would lower a `shard_map` on a mesh of parts of axes with `set_mesh`'s mesh in its place.
-    with _compat.without_concrete_mesh(), jax.sharding.use_abstract_mesh(mesh):
+    with _compat.lowering_parts_of_axes(), jax.sharding.use_abstract_mesh(mesh):
         inner = inner.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in avals_in(ctx)])
         rule = mlir.lower_fun(lambda *xs: constrained(function(*xs), mesh, requested))
         results = rule(inner, *operands)

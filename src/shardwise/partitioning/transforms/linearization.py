@@ -47,9 +47,7 @@ class _Linearized:
     split: Split  # with DEVICES
     residuals: tuple[Array, ...]
     forward: ClosedJaxpr = field(compare=False)  # to the results and the residuals
-    restore: Any = field(
-        compare=False
-    )  # from operands and residuals to results and linear function
+    restore: Any = field(compare=False)  # `_restore`: to the results and the linear function
 
 
 def with_residuals(
@@ -60,10 +58,12 @@ def with_residuals(
     if not shardings or (shardings.mesh.empty and any(map(is_staged, operands))):
         return None
     plan, split = choose_plan(op, shardings)
-    split, used = split if shardings.axis_sizes else WHOLE, set(sum(plan.factor_axes.values(), ()))
+    split = split if shardings.axis_sizes else WHOLE
+    used = {part for axes in plan.factor_axes.values() for part in axes}
     parts = {axis: own for axis, own in shardings.parts_for(op)[1].items() if used & set(own)}
     devices = sum(parts.values(), ())
     kernel = op.kept_trace(split)
+    # A residual's type can name only whole axes, so it cannot leave a part unused.
     if set(devices) != used or (op.has_rules and not _rules_suit(op, kernel, argnums, split)):
         return None
     split = Split.of(split.assignment | {DEVICES: devices}, split.mesh)
