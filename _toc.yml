@@ -45,6 +45,9 @@ parts:
       - file: book/12-naming-shardings
       - file: book/13-training-a-transformer
       - file: book/14-tpus-gpus-and-many-hosts
+  - caption: Recipes
+    chapters:
+      - file: book/recipes
   - caption: Reference
     chapters:
       - file: book/cheat-sheet

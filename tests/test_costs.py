@@ -4,14 +4,17 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.jobs import AIM, BACKWARD, JOBS, Cost
+from benchmarks.jobs import AIM, BACKWARD, FORWARD, JOBS, Cost
 from tests.helpers import assert_close
 
-# The quantities in which a pass misses the aim. book/benchmarks.md gives the reason for each.
+# Where a pass misses the aim, a ceiling that keeps it from growing. book/benchmarks.md lists these.
 MISSES = {
-    ("MLP, 4 layers (Auto)", BACKWARD): {"flops"},
-    ("experts, 3 layers (Auto)", BACKWARD): {"bytes", "flops"},
-    ("4 microbatches", BACKWARD): {"memory"},
+    ("MLP, 4 layers (Auto)", BACKWARD): {"flops": 1.2},
+    ("experts, 3 layers (Auto)", BACKWARD): {"bytes": 1.3, "flops": 1.4},
+    ("multi-query attention (Auto)", FORWARD): {"memory": 1.2},
+    ("multi-query attention (Auto)", BACKWARD): {"bytes": 1.3, "memory": 1.2},
+    ("matmul after a reshape (Auto)", BACKWARD): {"memory": 1.7},
+    ("4 microbatches", BACKWARD): {"memory": 1.2},
 }
 PASSES = [(job, direction) for job in JOBS for direction in job.passes]
 
@@ -21,8 +24,9 @@ PASSES = [(job, direction) for job in JOBS for direction in job.passes]
 )
 def test_a_job_costs_no_more_than_its_shard_map(job, direction):
     ours, peer = job.costs(direction)
-    over = {name for name, a, b in zip(Cost._fields, ours, peer, strict=True) if a > AIM * b}
-    assert over <= MISSES.get((job.title, direction), set()), f"ours: {ours}, peer: {peer}"
+    ceilings = MISSES.get((job.title, direction), {})
+    for quantity, spent, needed in zip(Cost._fields, ours, peer, strict=True):
+        assert spent <= ceilings.get(quantity, AIM) * needed, quantity
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.title)
