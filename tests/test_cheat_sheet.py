@@ -1,5 +1,6 @@
 """Runs the code of book/cheat-sheet.md, and measures its table of collectives."""
 
+import json
 import re
 
 import jax
@@ -13,6 +14,7 @@ from tests.helpers import kinds, make_mesh, put, python_blocks, random
 
 PAGE = ROOT / "book" / "cheat-sheet.md"
 MISMATCH = r"^\| (.+) \| `(P\(.*\))` \| (.+) \| (.+) \|$"
+RECIPE = r"^\| \[.+\]\(recipes\.ipynb#(.+?)\) \| (.+?) \|"
 SUM = sw.Rule("k m n -> m n", reduction_factors="k")
 
 
@@ -39,3 +41,17 @@ def test_each_mismatch_costs_what_the_table_says():
         product = re.sub(r"(?<=[2B])(?=[B(])", "*", formula.strip("$"))
         assert report.bytes == eval(product, {"B": x.addressable_data(0).nbytes, "g": 2})
         assert report.kinds == ([] if kind == "a slice" else [kind])
+
+
+def test_each_recipe_has_a_line_with_the_rules_that_its_section_runs():
+    code, section = {}, None
+    for cell in json.loads((ROOT / "book" / "recipes.ipynb").read_text())["cells"]:
+        source = "".join(cell["source"])
+        if cell["cell_type"] == "code":
+            code[section] = code.get(section, "") + source
+        elif headings := re.findall(r"^## (.+)", source, re.M):
+            section = "-".join(re.findall(r"\w+", headings[-1].lower()))
+    lines = dict(re.findall(RECIPE, PAGE.read_text(), re.M))
+    assert lines.keys() == code.keys() - {None, "exercises"}
+    for section, rules in lines.items():
+        assert all(f'"{rule}"' in code[section] for rule in re.findall(r"`(.+?)`", rules))
