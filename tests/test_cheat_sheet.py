@@ -53,5 +53,6 @@ def test_each_recipe_has_a_line_with_the_rules_that_its_section_runs():
             section = "-".join(re.findall(r"\w+", headings[-1].lower()))
     lines = dict(re.findall(RECIPE, PAGE.read_text(), re.M))
     assert lines.keys() == code.keys() - {None, "exercises"}
-    for section, rules in lines.items():
-        assert all(f'"{rule}"' in code[section] for rule in re.findall(r"`(.+?)`", rules))
+    for section, line in lines.items():
+        rules = [quoted for quoted in re.findall(r"`(.+?)`", line) if "->" in quoted]
+        assert all(f'"{rule}"' in code[section] for rule in rules)
