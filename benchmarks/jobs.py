@@ -460,6 +460,7 @@ JOBS = [
     Job("stochastic rounding", stochastic_rounding, passes=(FORWARD,)),
     Job("matmul after a reshape", matmul_after_a_reshape, AUTO),
     Job("matmul on two meshes", matmul_on_two_meshes, AUTO, mesh_shape=(2, 4)),
+    Job("multi-query attention", multi_query_attention, passes=(BACKWARD,)),
     Job("multi-query attention", multi_query_attention, AUTO),
     Job("paged attention", paged_attention, mesh_shape=(2, 4), passes=(FORWARD,)),
 ]

@@ -11,6 +11,7 @@ from tests.helpers import assert_close
 MISSES = {
     ("MLP, 4 layers (Auto)", BACKWARD): {"flops": 1.2},
     ("experts, 3 layers (Auto)", BACKWARD): {"bytes": 1.3, "flops": 1.4},
+    ("multi-query attention", BACKWARD): {"memory": 1.2},
     ("multi-query attention (Auto)", FORWARD): {"memory": 1.2},
     ("multi-query attention (Auto)", BACKWARD): {"bytes": 1.3, "memory": 1.2},
     ("matmul after a reshape (Auto)", BACKWARD): {"memory": 1.7},
