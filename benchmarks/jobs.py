@@ -261,11 +261,15 @@ def grouped_matmul(size):
 def recurrence(size):
     t, d = size((32768, 1024), (24, 16))
 
+    # Not `associative_scan`: JAX 0.11.2 crashes as it compiles that gradient in the peer.
+    @jax.vmap
     def scan_chunks(decay, inputs):
-        def join(early, late):
-            return early[0] * late[0], late[0] * early[1] + late[1]
+        def step(so_far, token):
+            so_far = token[0] * so_far[0], token[0] * so_far[1] + token[1]
+            return so_far, so_far
 
-        return lax.associative_scan(join, (decay, inputs), axis=1)
+        start = jnp.ones_like(decay[0]), jnp.zeros_like(inputs[0])
+        return lax.scan(step, start, (decay, inputs))[1]
 
     def find_starts(kept, last):
         def step(state, chunk):
