@@ -4,16 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.jobs import AIM, BACKWARD, FORWARD, JOBS, Cost
+from benchmarks.jobs import AIM, BACKWARD, JOBS, Cost
 from tests.helpers import assert_close
 
 # Where a pass misses the aim, a ceiling that keeps it from growing. book/benchmarks.md lists these.
 MISSES = {
     ("MLP, 4 layers (Auto)", BACKWARD): {"flops": 1.2},
     ("experts, 3 layers (Auto)", BACKWARD): {"bytes": 1.3, "flops": 1.4},
-    ("multi-query attention", BACKWARD): {"memory": 1.2},
-    ("multi-query attention (Auto)", FORWARD): {"memory": 1.2},
-    ("multi-query attention (Auto)", BACKWARD): {"bytes": 1.3, "memory": 1.2},
+    ("multi-query attention (Auto)", BACKWARD): {"bytes": 1.3},
     ("matmul after a reshape (Auto)", BACKWARD): {"memory": 1.7},
     ("4 microbatches", BACKWARD): {"memory": 1.2},
 }

@@ -445,10 +445,16 @@ def test_the_backward_pass_of_our_op_has_the_line_of_the_call(mesh):
 
 def test_a_split_over_part_of_an_axis(auto):
     def total(x):
-        return sw.partitioned("i j -> i j")(jnp.sin)(x.reshape(2, 8)).sum(axis=1)
+        return whole(x.reshape(2, 8)).sum(axis=1)
+
+    def partition(_, operands, result):
+        return auto, lambda x: x + 1, NamedSharding(auto, P()), (NamedSharding(auto, P()),)
+
+    whole = custom_partitioning(lambda x: x + 1)
+    whole.def_partition(partition, sharding_rule="i j -> i j", decode_shardings=False)
 
     report = sw.explain(total, array(auto, P("y"), (16,)))
-    assert report.collectives[0].axes == ("part of y",)
+    assert ("part of y",) in [collective.axes for collective in report.collectives]
     assert "from a sharding that no PartitionSpec describes" in report.collectives[0].reason
 
 

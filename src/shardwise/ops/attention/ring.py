@@ -136,6 +136,8 @@ def _circulate(
                 bias, mask = (_columns(a, key_offset, width) for a in (x.bias, x.mask))
                 where = x.query_lengths, x.key_lengths, query_ids, key_ids, query_offset, key_offset
                 block = Operands(query, key, value, bias, mask, *where)
+                if not schedule.ring_axes:  # to skip the only block would cost a copy of the sums
+                    return visit(block, inputs, (query_sums, key_sums))
                 return jax.lax.cond(
                     _is_visible(block, options),
                     lambda sums: visit(block, inputs, sums),

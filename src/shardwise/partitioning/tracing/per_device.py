@@ -64,8 +64,13 @@ class Shardings(NamedTuple):
 
 def choose_plan(op: Op, shardings: Shardings) -> tuple[Plan, Split]:
     """Plans the op for a `shard_map` at the call. It traces it only if factors share an axis."""
+
+    def trace(split: Split) -> Trace:
+        op.declared.kept_trace(op.declared.own_part_of(split))  # `may_share_axes` reads both
+        return op.kept_trace(split)
+
     shardings, _ = shardings.parts_for(op)
-    return _plan_on(shardings.manual_mesh, op, shardings, op.kept_trace)
+    return _plan_on(shardings.manual_mesh, op, shardings, trace)
 
 
 def _plan_on(
@@ -130,12 +135,10 @@ def per_device(
         specs = shardings.axis_sizes, shardings.in_specs, shardings.out_specs
         plan = make_plan(replace(op.signature, splittable=()), *specs)
         split, kernel = WHOLE, op.whole.closed
-    if not op.is_builtin:
-        # A backward pass that has residuals leaves out the forward pass's collectives.
-        declared = (
-            op.declared.trace(op.declared.own_part_of(split)).closed if op.is_pinned else kernel
-        )
-        _warn_of_unused_axes(op, declared, split)
+    # A backward pass that takes residuals leaves out the forward pass's collectives.
+    takes_residuals = op.is_pinned and len(op.operand_types) > len(op.declared.operand_types)
+    if not op.is_builtin and not takes_residuals:
+        _warn_of_unused_axes(op, kernel, split)
     split_axes = {axis: size for axis, size in shardings.axis_sizes.items() if size > 1}
 
     def move(block: jax.Array, transfer: Transfer) -> jax.Array:
