@@ -20,4 +20,4 @@ def test_the_primitives_and_their_gradients_across_two_processes():
     with ThreadPoolExecutor(2) as pool:
         workers = list(pool.map(launch, "01"))
     assert [worker.returncode for worker in workers] == [0, 0], "\n".join(w.stderr for w in workers)
-    assert [worker.stdout.count("passed") for worker in workers] == [10, 10]
+    assert [worker.stdout.count("passed") for worker in workers] == [12, 12]

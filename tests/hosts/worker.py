@@ -5,6 +5,7 @@ import sys
 import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import assert_equal, process_allgather
 from jax.sharding import AxisType, NamedSharding
@@ -43,6 +44,25 @@ def matmul(mesh):
     assert kinds(sw.matmul, *operands) == ["all-reduce"]
     assert_close(fetch(sw.matmul(*operands)), a @ b)
     assert_close(result_and_gradients(sw.matmul, *operands), (a @ b, a @ b @ b.T, a.T @ a @ b))
+
+
+def block_scales(mesh):
+    """Two blocks of scales take half of an axis of four. The gradient keeps residuals."""
+
+    def kernel(a, scales):
+        return (jnp.sin(a).reshape(len(scales), -1) * scales[:, None]).reshape(-1)
+
+    line, op = (
+        jax.make_mesh((4,), ("x",), mesh.axis_types[:1]),
+        sw.partitioned("(b i), b -> (b i)")(kernel),
+    )
+    a, scales = random(12), random(2)
+    operands = put(a, line, "x"), put(scales, line)
+    assert kinds(op, *operands) == []
+    result, pull_back = jax.vjp(kernel, a, scales)
+    assert_close(result_and_gradients(op, *operands), (result, *pull_back(result)))
+    eager, eager_pull_back = jax.vjp(op, *operands)
+    assert_close(fetch((eager, *eager_pull_back(eager))), (result, *pull_back(result)))
 
 
 def complex_transforms(mesh):
@@ -109,7 +129,7 @@ def main(address, rank):
     assert (jax.device_count(), jax.local_device_count()) == (4, 2)
     for axis_type in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
-        for case in (matmul, complex_transforms, real_transforms, ring_attention):
+        for case in (matmul, block_scales, complex_transforms, real_transforms, ring_attention):
             case(mesh)
             print("passed", case.__name__, axis_type.name)
     two_passes(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2))

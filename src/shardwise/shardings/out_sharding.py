@@ -47,13 +47,16 @@ def resolve(
 
 
 def finish(result: jax.Array, out_sharding: OutSharding, operands: Sequence[Operand]) -> jax.Array:
-    """Gives `result` the devices, memory kind and layout of `out_sharding`, beyond its spec."""
+    """Gives `result` what `out_sharding` has beyond its split: devices, a layout, and so on."""
     sharding = out_sharding.sharding if isinstance(out_sharding, Format) else out_sharding
+    spec = getattr(sharding, "spec", sharding)
+    if is_typed := isinstance(spec, PartitionSpec) and (spec.reduced or spec.unreduced):
+        result = jax.sharding.reshard(result, NamedSharding(jax.typeof(result).sharding.mesh, spec))
     if not isinstance(sharding, NamedSharding):
         return result
     layout = out_sharding.layout if isinstance(out_sharding, Format) else None
     if isinstance(result, jax.core.Tracer):
-        if mesh_of(operands).empty:
+        if mesh_of(operands).empty and not is_typed:
             result = constrain(result, sharding)
         return result if layout is None else with_layout_constraint(result, layout)
     if sharding.memory_kind not in (None, result.sharding.memory_kind):

@@ -1,5 +1,7 @@
 """Sums that are left owed: `out_sharding=P(unreduced=...)`, and gradients of `reduced` operands."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,6 +147,24 @@ def test_attention_leaves_the_gradient_of_shared_keys_owed(mesh):
     expected = gradient(put(q, mesh, P()), put(k, mesh, P()))
     assert_close(summed(jax.jit(gradient)(*operands)), expected)
     assert kinds(gradient, *operands) == []
+
+
+def test_attentions_result_may_be_typed_unreduced(mesh):
+    def attend(q, k, **options):
+        out = sw.dot_product_attention(q, k, k, **options)
+        assert bool(options) == bool(jax.typeof(out).sharding.spec.unreduced)
+        return jnp.sin(summed(out)).sum()
+
+    operands = put(random(3, 8, 2, 5), mesh, P()), put(random(3, 12, 2, 5), mesh, P(None, "y"))
+    owed = functools.partial(attend, out_sharding=P(unreduced={"y"}))
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(*operands) for f in (owed, attend)))
+
+
+def test_an_owed_sum_may_be_the_next_ops_operand(mesh, maybe_jit):
+    def twice(a, b):
+        return plain(plain(a, b, out_sharding=P(unreduced={"y"})), b.T)
+
+    assert_close(maybe_jit(twice)(put(A, mesh, P(None, "y")), put(B, mesh, P("y"))), A @ B @ B.T)
 
 
 def test_only_explicit_axes_can_be_unreduced():

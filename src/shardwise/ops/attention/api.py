@@ -227,13 +227,11 @@ def _batched_out_shardings(
     """`out_shardings`, checked and with a batch dimension. The lse's defaults to the output's."""
 
     def batched(sharding: NamedSharding | None) -> NamedSharding | None:
-        added = (None,) * (4 - len(shapes[0]))
-        return sharding and sharding.update(
-            spec=sharding.spec.update(partitions=added + sharding.spec.partitions)
-        )
+        added = [None] * (4 - len(shapes[0]))
+        return sharding and sharding.update(spec=PartitionSpec(*added, *sharding.spec.partitions))
 
     operands = jax.tree.leaves(x)
     out, lse = (batched(resolve(out_shardings[i], shapes[i], operands)) for i in (0, 1))
     if lse is None and out is not None:
-        lse = out.update(spec=PartitionSpec(*out.spec.partitions[:3]))
+        lse = out.update(spec=PartitionSpec(*out.spec[:3]))
     return out, lse
