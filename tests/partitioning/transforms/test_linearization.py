@@ -223,3 +223,15 @@ def test_a_collective_that_only_the_forward_pass_needs_is_not_missed(explicit):
 
     x, gradient = OPERANDS[0], jax.jit(jax.grad(lambda x: shifted(x).sum()))
     assert_close(gradient(put(x, explicit, P("x", "y"))), np.exp(x - x.max(1, keepdims=True)))
+
+
+@pytest.mark.parametrize("spec", [P(), P("x")])
+def test_an_array_that_a_rule_reads_may_not_change_before_the_backward_pass(explicit, spec):
+    scale = np.full(24, 2.0, np.float32)
+    scaled = jax.custom_vjp(lambda x: x * scale)
+    scaled.defvjp(lambda x: (x * scale, scale), lambda scale, g: (g * scale,))
+    op = sw.partitioned("t d -> t d", need_replication_factors="d")(jax.checkpoint(scaled))
+    result, pull_back = jax.vjp(op, put(OPERANDS[0], explicit, spec))
+    scale[:] = -1
+    with pytest.raises(ValueError, match="has changed since the call"):
+        pull_back(result)

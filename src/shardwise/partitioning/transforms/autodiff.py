@@ -49,13 +49,12 @@ def linearize(
         results = call(op, primals, out_shardings)
         return results, [False] * count, lambda _: _zeros(results)
     split = known_split(op, primals, out_shardings)
-    if may_keep and (kept := with_residuals(op, primals, out_shardings, argnums)):
+    forward = op.derive(_forward_op, argnums, split) if op.has_rules else op
+    if may_keep and (kept := with_residuals(op, forward, primals, out_shardings, argnums)):
         forward, op, residual_shardings = kept
         out_shardings, split = out_shardings + residual_shardings, op.forward_split
         if split:  # now, while the kernel's closure is as it was at the call
             op.kept_trace(split)
-    else:
-        forward = op.derive(_forward_op, argnums, split) if op.has_rules else op
     if all(op.signature.results[index].reduction == "sum" for index in outputs):
         results = call(forward, primals, out_shardings)
     else:

@@ -48,12 +48,16 @@ class _Linearized:
     residuals: tuple[Array, ...]
     forward: ClosedJaxpr = field(compare=False)  # to the results and the residuals
     restore: Any = field(compare=False)  # `_restore`: to the results and the linear function
+    guard: Callable[[], None] = field(compare=False, default=lambda: None)
 
 
 def with_residuals(
-    op: Op, operands: Arrays, out_shardings: OutShardings, argnums: Indices
+    op: Op, forward: Op, operands: Arrays, out_shardings: OutShardings, argnums: Indices
 ) -> tuple[Op, Op, OutShardings] | None:
-    """The two ops and the residuals' shardings. None if the gradient must run the kernel again."""
+    """The two ops and the residuals' shardings. None if the gradient must run the kernel again.
+
+    `forward` is `op` as its custom rules compute it.
+    """
     shardings = None if op.is_builtin or op.is_pinned else at_the_call(op, operands, out_shardings)
     if not shardings or (shardings.mesh.empty and any(map(is_staged, operands))):
         return None
@@ -70,6 +74,8 @@ def with_residuals(
     free = tuple(index for index, transfer in enumerate(plan.operands) if not transfer.bytes)
     if isinstance(linearized := attempt(_linearize, op, kernel, argnums, split, free), Exception):
         return None  # the derivative raises it again, with advice
+    if not devices:  # otherwise the trace for whole operands guards the rules
+        linearized = replace(linearized, guard=forward.guard_rules)
     specs = [(tuple(parts),)] * len(linearized.residuals)
     named = (None,) * len(specs) if shardings.mesh.empty else shardings.named(specs)
     return op.derive(_saving_op, linearized), op.derive(_restoring_op, linearized), named
@@ -157,6 +163,7 @@ def _restoring_op(op: Op, linearized: _Linearized) -> Op:
 
         @results.defjvp
         def _(arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+            linearized.guard()
             linear = linearized.restore(arrays)[1]
             return results(*arrays), linear(*pick(tangents, linearized.argnums))
 
