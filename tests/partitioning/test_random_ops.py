@@ -336,7 +336,8 @@ def cases(draw):
         draw(st.sampled_from(["ppermute", "all_to_all", "all_gather"])),
         [],
         None if mesh.auto_axes else draw(st.sampled_from([None, mesh.axis_names[-1]])),
-        not mesh.explicit_axes and draw(st.booleans()),
+        # XLA aborts on some of its own reshards over axes of 2 and 3, with no custom op in sight.
+        not mesh.explicit_axes and mesh_shape != (2, 3) and draw(st.booleans()),
     )
     case.share_axes = draw(subsets(list(pairs_that_may_share(case))))
     case.operand_specs = [draw(specs(case, array)) for array in operands]

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwise as sw
 from tests.helpers import assert_close, make_mesh, pulled_back, put, random, traffic
+from tests.partitioning.state import IN_PLACE, RULES
 
 OPERANDS = random(16, 24), random(24, 40) / 5, random(40, 24) / 5
 RULE = sw.Rule("t d, d f, f e -> t e", reduction_factors="f")
@@ -226,12 +227,15 @@ def test_a_collective_that_only_the_forward_pass_needs_is_not_missed(explicit):
 
 
 @pytest.mark.parametrize("spec", [P(), P("x")])
-def test_an_array_that_a_rule_reads_may_not_change_before_the_backward_pass(explicit, spec):
-    scale = np.full(24, 2.0, np.float32)
-    scaled = jax.custom_vjp(lambda x: x * scale)
-    scaled.defvjp(lambda x: (x * scale, scale), lambda scale, g: (g * scale,))
-    op = sw.partitioned("t d -> t d", need_replication_factors="d")(jax.checkpoint(scaled))
-    result, pull_back = jax.vjp(op, put(OPERANDS[0], explicit, spec))
-    scale[:] = -1
-    with pytest.raises(ValueError, match="has changed since the call"):
-        pull_back(result)
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("holder", IN_PLACE)
+def test_an_array_that_changes_before_the_backward_pass_is_not_read(explicit, spec, rule, holder):
+    read, assign = holder()
+    assign(2.0)
+    op = sw.partitioned("t -> t")(rule(lambda x: x * read()))
+    result, pull_back = jax.vjp(op, put(np.full(4, 0.5, np.float32), explicit, spec))
+    assign(-1.0)
+    try:
+        assert_close(pull_back(result)[0], np.full(4, 2.0))
+    except ValueError as error:
+        assert "has changed since the call" in str(error)

@@ -79,6 +79,7 @@ class Op:
     forward_split: Split | None = None  # for a derivative, if that was known
     free_factors: frozenset[str] = frozenset()  # those added since, which the planner may split
     is_pinned: bool = False  # whether it has residuals that hold only under `forward_split`
+    linearized_from: "Op | None" = None  # the op whose custom rules made those residuals
 
     def __repr__(self) -> str:
         return self.name
@@ -192,6 +193,8 @@ class Op:
 
         JAX traces such a rule once and keeps the array itself, where `Trace` cannot copy it.
         """
+        if self.linearized_from:
+            self.linearized_from.guard_rules()
         if self.source and self.source[0].has_rules:
             self._as_at_the_call(self._transform(self.source[0].whole, WHOLE))
 

@@ -48,7 +48,6 @@ class _Linearized:
     residuals: tuple[Array, ...]
     forward: ClosedJaxpr = field(compare=False)  # to the results and the residuals
     restore: Any = field(compare=False)  # `_restore`: to the results and the linear function
-    guard: Callable[[], None] = field(compare=False, default=lambda: None)
 
 
 def with_residuals(
@@ -74,11 +73,10 @@ def with_residuals(
     free = tuple(index for index, transfer in enumerate(plan.operands) if not transfer.bytes)
     if isinstance(linearized := attempt(_linearize, op, kernel, argnums, split, free), Exception):
         return None  # the derivative raises it again, with advice
-    if not devices:  # otherwise the trace for whole operands guards the rules
-        linearized = replace(linearized, guard=forward.guard_rules)
     specs = [(tuple(parts),)] * len(linearized.residuals)
     named = (None,) * len(specs) if shardings.mesh.empty else shardings.named(specs)
-    return op.derive(_saving_op, linearized), op.derive(_restoring_op, linearized), named
+    restoring = replace(op.derive(_restoring_op, linearized), linearized_from=forward)
+    return op.derive(_saving_op, linearized), restoring, named
 
 
 def _rules_suit(op: Op, kernel: Trace, argnums: Indices, split: Split) -> bool:
@@ -163,7 +161,6 @@ def _restoring_op(op: Op, linearized: _Linearized) -> Op:
 
         @results.defjvp
         def _(arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-            linearized.guard()
             linear = linearized.restore(arrays)[1]
             return results(*arrays), linear(*pick(tangents, linearized.argnums))
 
