@@ -4,6 +4,7 @@ from shardwise.analysis.check.api import check
 from shardwise.analysis.draw.api import draw
 from shardwise.analysis.explain.api import explain
 from shardwise.analysis.report import Report
+from shardwise.analysis.suggest.api import suggest_rule
 from shardwise.ops.attention.api import dot_product_attention
 from shardwise.ops.attention.paged import paged_attention
 from shardwise.ops.fft.api import fftn, ifftn, irfftn, rfftn
@@ -33,5 +34,6 @@ __all__ = [
     "paged_attention",
     "partitioned",
     "rfftn",
+    "suggest_rule",
     "with_rules",
 ]

@@ -4,6 +4,7 @@ Each entry says why it is needed, and has a test in `tests/test_compat.py` that 
 JAX moves it.
 """
 
+import logging
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -91,6 +92,17 @@ def xla_warnings_silenced() -> Iterator[None]:
         yield
     finally:
         _jaxlib_utils.absl_set_min_log_level(1)
+
+
+@contextmanager
+def callback_errors_silenced() -> Iterator[None]:
+    """JAX logs the traceback of a host callback that fails, even if the error is caught."""
+    logger = logging.getLogger("jax._src.callback")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def has_cudnn() -> bool:

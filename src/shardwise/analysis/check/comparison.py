@@ -1,7 +1,7 @@
 """Tells a wrong result from one that is only rounded differently."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from shardwise.analysis.check.dtypes import (
 from shardwise.analysis.text import leaf_names
 
 Arrays = Sequence[np.ndarray]
+Dtypes = Collection[np.dtype]
 
 _PERTURBATIONS = 4
 _ROUNDING_MARGIN = 8
@@ -75,16 +76,24 @@ class Expected:
         """What is wrong with the results, if anything. `hlo` is the program that gave them."""
         if len(results) != len(self.results):
             return f"There are {len(results)} results, and there should be {len(self.results)}."
+        rounded = {d for d in self._only_stored if _rounds_between_devices(d, hlo)}
         rows = zip(self.names, results, self.results, strict=True)
         for index, (name, found, right) in enumerate(rows):
             if found.shape != right.shape:
                 return f"{name} has shape {found.shape}, and should have {right.shape}."
-            a, b = as_double(found), as_double(right)
-            close = np.abs(a - b) <= self._tolerance(index, hlo) if eps(right.dtype) else False
-            wrong = ~((found == right) | close | (np.isnan(a) & np.isnan(b)))
-            if wrong.any():
-                return first_wrong_value(name, a, b, wrong)
+            if (wrong := self.wrong(index, found, rounded)).any():
+                return first_wrong_value(name, as_double(found), as_double(right), wrong)
         return None
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def wrong(self, index: int, found: np.ndarray, rounded: Dtypes = ()) -> np.ndarray:
+        """Where one result is wrong. It may be made of partial results in the `rounded` dtypes."""
+        right = self.results[index]
+        wrong = differs(found, right)
+        if eps(right.dtype) and wrong.any():
+            error = np.abs(as_double(found) - as_double(right))
+            wrong &= ~(error <= self.tolerance(index, rounded))
+        return wrong
 
     @np.errstate(invalid="ignore", over="ignore")
     def _movement(self, limit: float) -> list[np.ndarray]:
@@ -103,10 +112,10 @@ class Expected:
                 np.maximum(most, magnitudes(as_double(new) - as_double(old)), out=most)
         return farthest
 
-    def _tolerance(self, index: int, hlo: str) -> np.ndarray:
+    def tolerance(self, index: int, rounded: Dtypes = ()) -> np.ndarray:
         result = self.results[index]
         dtypes = {*self.dtypes, result.dtype}
-        exact = {d for d in dtypes & self._only_stored if not _rounds_between_devices(d, hlo)}
+        exact = (dtypes & self._only_stored).difference(rounded)
         relative = max(eps(np.dtype("float32") if d in exact else d) for d in dtypes) ** 0.6
 
         # A value is compared only with peers that are not far larger, which leaves out fill values.
@@ -133,6 +142,11 @@ class Expected:
             info = jnp.finfo(result.dtype)
             tolerance += float(info.eps) * np.maximum(sizes, float(info.tiny))
         return tolerance
+
+
+def differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a != b`, but a NaN equals a NaN."""
+    return (a != b) & ((a == a) | (b == b))
 
 
 def first_wrong_value(name: str, found: np.ndarray, right: np.ndarray, wrong: np.ndarray) -> str:

@@ -62,12 +62,15 @@ class FunctionUnderTest:
 
 
 def bind(
-    fn: Callable[..., object], args: Sequence[object], reference: Callable[..., object] | None
+    fn: Callable[..., object],
+    args: Sequence[object],
+    reference: Callable[..., object] | None = None,
+    caller: str = "check",
 ) -> FunctionUnderTest:
     leaves, tree = jax.tree.flatten(tuple(args))
     if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
         raise TypeError(
-            "check runs the function, so it needs arrays that hold values, best random ones. "
+            f"{caller} runs the function, so it needs arrays that hold values, best random ones. "
             "It cannot take a ShapeDtypeStruct, or be called under jit."
         )
     arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_operand(leaf)}

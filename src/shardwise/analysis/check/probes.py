@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from shardwise.analysis.check.comparison import Arrays, Expected, first_wrong_value
+from shardwise.analysis.check.comparison import Arrays, Dtypes, Expected, first_wrong_value
 from shardwise.analysis.check.dtypes import as_double, eps, magnitudes, with_values
 from shardwise.analysis.explain.hlo import Module
 
@@ -31,23 +31,27 @@ class Probe:
     """
 
     def __init__(self, expected: Expected, operands: Arrays, description: str, has_nan: bool):
-        self.operands, self._results = operands, expected.results_for(operands)
+        self.operands, self.results = operands, expected.results_for(operands)
         self._names, self._description, self._has_nan = expected.names, description, has_nan
         relative = max(map(eps, [*expected.dtypes, *(y.dtype for y in expected.results)])) ** 0.6
-        sizes = np.array([magnitudes(result).max(initial=0) for result in self._results])
+        sizes = np.array([magnitudes(result).max(initial=0) for result in self.results])
         self._tolerances = _NOISE_MARGIN * _noise(expected, operands, relative) + relative * sizes
 
     def difference(self, results: Arrays, hlo: str = "") -> str | None:
         """What is wrong with the results, if anything. `hlo` is the program that gave them."""
-        rows = zip(self._names, results, self._results, self._tolerances, strict=True)
-        for name, found, right, tolerance in rows:
-            a, b = as_double(found), as_double(right)
-            wrong = np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) > tolerance)
+        rows = zip(self._names, results, self.results, strict=True)
+        for index, (name, found, right) in enumerate(rows):
+            a, b, wrong = as_double(found), as_double(right), self.wrong(index, found)
             if wrong.any() and not jnp.issubdtype(right.dtype, jnp.integer):
                 if self._has_nan and hlo and _may_drop_nan(hlo):
                     return None
                 return f"{first_wrong_value(name, a, b, wrong)}\n{self._description} to show this."
         return None
+
+    def wrong(self, index: int, found: np.ndarray, rounded: Dtypes = ()) -> np.ndarray:
+        """Where one result is wrong. The tolerance already allows for rounding in every dtype."""
+        a, b = as_double(found), as_double(self.results[index])
+        return np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) > self._tolerances[index])
 
 
 def probes(expected: Expected, operand_names: Sequence[str]) -> Iterator[Probe]:

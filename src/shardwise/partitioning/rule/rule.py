@@ -120,7 +120,7 @@ class Rule:
     def spec(self) -> str:
         """The rule's text, with its spacing made regular."""
         operands, results = (", ".join(map(unparse, s)) for s in (self._operands, self._results))
-        return f"{operands} -> {results}".strip()
+        return f"{operands.rstrip()} -> {results}".strip()
 
     def __repr__(self) -> str:
         options = {kind: getattr(self, kind) for kind in _KINDS}

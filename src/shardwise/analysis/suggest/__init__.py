@@ -1,0 +1,1 @@
+"""`suggest_rule`: proposes factors, tries to refute each, and names those that stand."""

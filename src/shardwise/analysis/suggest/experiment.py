@@ -1,0 +1,177 @@
+"""Tries to refute a factor: cuts the operands, runs the kernel on the blocks, and joins them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardwise.analysis.check.comparison import Arrays, Dtypes, Expected, differs
+from shardwise.analysis.check.dtypes import as_double, eps, is_narrow, magnitudes
+from shardwise.analysis.check.probes import Probe, probes
+from shardwise.analysis.suggest.factor import Bounds, Factor, Shapes, by_index, scaled
+from shardwise.analysis.suggest.kernel import Kernel
+from shardwise.analysis.suggest.samples import RANDOM_SAMPLES, variations
+from shardwise.partitioning.tracing.op import attempt
+
+_LONGEST, _MOST_TIMES, _MOST_ELEMENTS = 2**14, 2**9, 2**20  # for the longer sample
+
+
+class Longer:
+    """A sample with one factor `times` as long. An `Expected` of that size would take seconds."""
+
+    def __init__(self, short: Expected, operands: Arrays, times: int):
+        self.operands = [x.astype(y.dtype) for x, y in zip(operands, short.operands, strict=True)]
+        self.results, self._short, self._times = short.results_for(self.operands), short, times
+
+    def wrong(self, index: int, found: np.ndarray, rounded: Dtypes = ()) -> np.ndarray:
+        right, short = self.results[index], self._short.results[index]
+        wrong = differs(found, right)
+        if eps(right.dtype) and wrong.any():
+            tolerances, sizes = self._short.tolerance(index, rounded), magnitudes(short)
+            relative = (tolerances / sizes)[sizes > 0].min(initial=0.5)
+            absolute = np.median(tolerances) * (self._times if right.size == short.size else 1)
+            error = abs(as_double(found) - as_double(right))
+            wrong &= ~(error <= relative * magnitudes(right) + absolute)
+        return wrong
+
+
+Trial = Expected | Probe | Longer  # operands, and the results of running them whole
+Cut = tuple[Factor, Bounds]
+
+
+class Experiment:
+    """A kernel, and samples of one shape, with the random ones first. The first is `base`."""
+
+    def __init__(self, kernel: Kernel, samples: Sequence[Arrays], rng: np.random.Generator):
+        self.kernel, self.samples, self._rng = kernel, samples, rng
+        self.base = kernel.expected(samples[0])
+        self.shapes = _shapes(self.base)
+
+    @functools.cached_property
+    def bases(self) -> list[Expected]:
+        """`base`, and a copy in float32 if it is narrower, since rounding can hide a fault."""
+        if not any(is_narrow(x.dtype) for x in self.base.operands):
+            return [self.base]
+        wide = [x.astype(np.float32) if is_narrow(x.dtype) else x for x in self.base.operands]
+        return [self.base, *self._accepted([wide])]
+
+    @functools.cached_property
+    def trials(self) -> list[Expected | Probe]:
+        trials: list[Expected | Probe] = [*self.bases, *self._accepted(self.samples[1:])]
+        for base in self.bases:
+            trials += self._accepted(variations(base.operands, self.kernel, self._rng))
+            trials += probes(base, self.kernel.function.operand_names)
+        return trials
+
+    def resized(self, factor: Factor, size: int) -> "Experiment":
+        samples = [factor.resized(sample, size, self._rng) for sample in self.samples]
+        return Experiment(self.kernel, samples, self._rng)
+
+    def takes(self, factor: Factor, size: int) -> bool:
+        """Whether tracing accepts the factor at that size, and gives the results their shapes."""
+        shapes = scaled(self.shapes, factor.axes.items(), size, factor.size)
+        return self.kernel.traced(shapes) == shapes
+
+    def most_times(self, factor: Factor) -> int:
+        """How many times as long to make the factor, to pass a large tile or a position cutoff."""
+        elements = sum(math.prod(self.shapes[index]) for index in factor.axes)
+        most = max(4, min(_MOST_TIMES, _LONGEST // factor.size, _MOST_ELEMENTS // elements))
+        powers, axes = (2**n for n in range(most.bit_length() - 1, 0, -1)), factor.axes.items()
+        return next((n for n in powers if self.kernel.traced(scaled(self.shapes, axes, n))), 1)
+
+    def longer(self, factor: Factor, times: int) -> list[Longer]:
+        """The random samples in turn, end to end. It is empty if the kernel refuses them."""
+        parts = [self.samples[n % RANDOM_SAMPLES] for n in range(times)]
+        operands = [
+            factor.join(index, arrays) if index in factor.axes else arrays[0]
+            for index, arrays in enumerate(zip(*parts, strict=True))
+        ]
+        bases = self.bases if self.takes(factor, times * factor.size) else []
+        runs = (attempt(Longer, base, operands, times) for base in bases)
+        return [run for run in runs if isinstance(run, Longer)]
+
+    def refined(self, factor: Factor, bounds: Bounds, trials: Iterable[Trial]) -> Factor | None:
+        """The factor with the reductions that every trial bears out, or None if it is refuted."""
+        if not all(self.takes(factor, size) for size in set(_block_sizes(bounds))):
+            return None
+        joins = {index: factor.reductions.get(index, [""]) for index in self.shapes if index < 0}
+        for trial in trials:
+            runs = [attempt(self.kernel, block) for block in factor.blocks(trial.operands, bounds)]
+            if any(isinstance(run, Exception) for run in runs):
+                return None
+            for index, blocks in by_index(results=list(zip(*runs, strict=True))).items():
+                joins[index] = [j for j in joins[index] if _fits(trial, factor, index, blocks, j)]
+                if not joins[index]:
+                    return None
+        return replace(factor, reductions={index: joins[index] for index in factor.reductions})
+
+    def hold_together(self, factors: Sequence[Factor]) -> bool:
+        """Splits all at once: the example into equal blocks, and small samples into single tiles.
+
+        Small samples also show what a result such as `(x.sum(1) > 0).any()` hides in large ones.
+        """
+        equal: list[Cut] = []
+        single: list[Cut] = []
+        samples = [trial.operands for trial in self.trials if isinstance(trial, Expected)]
+        for f in factors:
+            if f.majors:
+                has_minor = any(f in other.majors for other in factors)
+                single.append((f, range(f.size + 1) if has_minor else [0, f.tile, f.size]))
+                continue
+            count = next((n for n in (2, 3, 5) if f.size // f.tile % n == 0), 1)
+            equal.append((f, range(0, f.size + 1, f.size // count)))
+            size = 2 * f.tile if self.takes(f, 2 * f.tile) else f.size
+            single.append((f, range(0, size + 1, f.tile)))
+            samples = [f.resized(sample, size, self._rng) for sample in samples]
+
+        small = self._accepted(samples)
+        for trial, cuts in [(self.base, equal), *((trial, single) for trial in small)]:
+            results = attempt(self._in_blocks, trial.operands, _shapes(trial), cuts)
+            if isinstance(results, Exception) or not agrees(trial, results):
+                return False
+        return bool(small)
+
+    def _in_blocks(self, operands: Arrays, shapes: Shapes, cuts: Sequence[Cut]) -> Arrays:
+        if not cuts:
+            if self.kernel.traced(shapes) != shapes:
+                raise ValueError("The kernel does not take blocks of these shapes.")
+            return self.kernel(operands)
+        (factor, bounds), *others = cuts
+        runs = [
+            self._in_blocks(block, scaled(shapes, factor.axes.items(), size, bounds[-1]), others)
+            for block, size in zip(
+                factor.blocks(operands, bounds), _block_sizes(bounds), strict=True
+            )
+        ]
+        results = by_index(results=list(zip(*runs, strict=True)))
+        return [factor.join(index, blocks) for index, blocks in results.items()]
+
+    def _accepted(self, samples: Iterable[Arrays]) -> list[Expected]:
+        """Outside its domain a kernel may raise, or return whatever lay in memory."""
+
+        def repeatable(operands: Arrays) -> Expected | None:
+            expected = self.kernel.expected(operands)
+            return expected if agrees(expected, self.kernel([x.copy() for x in operands])) else None
+
+        runs = (attempt(repeatable, sample) for sample in samples)
+        return [run for run in runs if isinstance(run, Expected)]
+
+
+def agrees(trial: Trial, results: Arrays) -> bool:
+    return not any(trial.wrong(index, y, [y.dtype]).any() for index, y in enumerate(results))
+
+
+def _fits(trial: Trial, factor: Factor, index: int, blocks: Arrays, reduction: str) -> bool:
+    rounded = [blocks[0].dtype] if reduction in ("sum", "logsumexp") else []
+    return not trial.wrong(index, factor.join(index, blocks, reduction), rounded).any()
+
+
+def _shapes(trial: Trial) -> Shapes:
+    return {index: x.shape for index, x in by_index(trial.operands, trial.results).items()}
+
+
+def _block_sizes(bounds: Bounds) -> list[int]:
+    return [stop - start for start, stop in itertools.pairwise(bounds)]
