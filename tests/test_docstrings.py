@@ -37,11 +37,11 @@ def test_the_api_pages_custom_vjp_with_a_collective_has_the_right_gradient(axis_
     sw.check(names["total"], random(3, 8), mesh=make_mesh(axis_type, x=4), grad=True)
 
 
-def test_the_readme_example_prints_what_the_readme_shows():
+def test_the_readme_examples_print_what_the_readme_shows():
     readme = ROOT / "README.md"
-    command = [sys.executable, "-W", "error", "-c", python_blocks(readme)[0]]
-    printed = subprocess.check_output(command, text=True)
-    assert printed.strip() and printed.strip() in readme.read_text()
+    command = [sys.executable, "-W", "error", "-c", "\n".join(python_blocks(readme))]
+    printed = subprocess.check_output(command, text=True).splitlines()
+    assert len(printed) == 2 and all(f"# {line}\n" in readme.read_text() for line in printed)
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():

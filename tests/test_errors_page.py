@@ -590,6 +590,14 @@ def _():
     yield raised(sw.check, op, random(8), mesh=explicit(), grad=True)
 
 
+@reproduces("No rule from `sw.suggest_rule`")
+def _():
+    yield raised(sw.suggest_rule, jnp.sort, random(1, 8))
+    yield warned(sw.suggest_rule, jnp.tanh, random(1, 8))
+    yield raised(sw.suggest_rule, lambda x: x + np.random.default_rng().random(), random(8))
+    yield raised(sw.suggest_rule, lambda x: x * np.nan, random(8))
+
+
 @pytest.mark.parametrize(("heading", "reproduction"), list(REPRODUCTIONS.values()))
 def test_the_quoted_messages_are_what_is_said(heading, reproduction):
     for quotation, text in zip(QUOTED[heading], reproduction(), strict=True):

@@ -1,59 +1,17 @@
 """Kernels, each under the rule that a person would write for it, and with one example."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-import shardwise as sw
+from tests.analysis.suggest.cases import bf16, by_rows, integers, like, on_host, ones, rules_in
 from tests.helpers import random
 from tests.partitioning import own_kernels
 
-
-class Case(NamedTuple):
-    rule: sw.Rule
-    kernel: object
-    args: tuple
-
-
 CASES = {}
-
-
-def rule(spec, *args, whole="", reduced=(), **options):
-    """A tuple in `args` is the shape of a random float32 array."""
-    args = [random(*x, seed=i) if type(x) is tuple else x for i, x in enumerate(args)]
-    options |= {"need_replication_factors": whole.split(), "reduction_factors": reduced}
-
-    def register(kernel):
-        CASES[kernel.__name__] = Case(sw.Rule(spec, **options), kernel, tuple(args))
-        return kernel
-
-    return register
-
-
-def integers(high, *shape, low=0, dtype=np.int32):
-    return np.random.default_rng([high, *shape]).integers(low, high, shape).astype(dtype)
-
-
-def ones(*shape, dtype=np.float32):
-    return np.ones(shape, dtype)
-
-
-def bf16(*shape):
-    return random(*shape, dtype=jnp.bfloat16)
-
-
-def like(x, shape=None):
-    return jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype)
-
-
-def on_host(function, result, *operands):
-    """As opaque as an FFI call: tracing checks no shape."""
-    return jax.pure_callback(lambda *x: function(*map(np.asarray, x)), result, *operands)
-
+rule = rules_in(CASES)
 
 SPD = np.einsum("bij,bkj->bik", *[random(6, 4, 4)] * 2) + 4 * np.eye(4, dtype=np.float32)
 
@@ -373,6 +331,16 @@ def upsample(x):
     return jnp.repeat(x, 2, 1)
 
 
+@rule("b (t r) -> b (t s)", (6, 20), whole="r", sizes={"r": 4})
+def resample(x):
+    return (x.reshape(len(x), -1, 4) @ random(4, 3)).reshape(len(x), -1)
+
+
+@rule("m n, p q -> (m p) (n q)", (4, 6), (3, 5))
+def kronecker(a, b):
+    return jnp.kron(a, b)
+
+
 # Pallas
 
 
@@ -402,17 +370,6 @@ def pallas_matmul(x, w):
         out_specs=pl.BlockSpec((8, 4), lambda i, j, k: (i, j)),
         interpret=True,
     )(x, w)
-
-
-def by_rows(function, x, tile, grid=None):
-    def body(x, out):
-        out[...] = function(x[...])
-
-    spec = pl.BlockSpec((tile, x.shape[1]), lambda i: (i, 0))
-    grid = len(x) // tile if grid is None else grid
-    return pl.pallas_call(
-        body, like(x), grid=grid, in_specs=[spec], out_specs=spec, interpret=True
-    )(x)
 
 
 @rule("m n -> m n", (32, 12), whole="n", multiple_of={"m": 8})
@@ -459,6 +416,16 @@ def lookup_that_refuses_negative_ids(table, ids):
     return on_host(lookup, like(table, (len(ids), table.shape[1])), table, ids)
 
 
+@rule("b n, k -> b k", (8, 12), np.array([0, 4, 7, 9, 11]), whole="n k")
+def sums_between_offsets_that_must_ascend(x, offsets):
+    def sums(x, offsets):
+        if offsets[0] != 0 or (np.diff(offsets) <= 0).any():
+            raise ValueError
+        return np.add.reduceat(x, offsets, 1)
+
+    return on_host(sums, like(x, (len(x), len(offsets))), x, offsets)
+
+
 def drop(x, key):
     return x * jax.random.bernoulli(key, 0.5, x.shape)
 
@@ -497,145 +464,3 @@ def loop_that_may_not_end(n):
         return lax.while_loop(lambda s: s[0] != 1, lambda s: step(*s), (n, 0))[1]
 
     return jnp.vectorize(collatz_steps)(n)
-
-
-# Traps: each has a split that looks true on the example, or on equal blocks
-
-
-@rule("m k, k n, n -> m n", (8, 12), (12, 6), np.zeros(6), whole="k")
-def bias_inside_a_sum(x, w, bias):
-    return x @ w + bias
-
-
-@rule("m k, k n -> m n", bf16(8, 64), bf16(64, 6), whole="k")
-def small_constant_inside_a_sum(x, w):
-    return x @ w + 1e-3
-
-
-@rule("m n -> m", (8, 12), whole="n")
-def mean(x):
-    return x.mean(1)
-
-
-@rule("m n -> m n", ones(8, 12), whole="n")
-def centred_ones(x):
-    return x - x.mean(1, keepdims=True)
-
-
-@rule("m n -> m", np.zeros((8, 12)), whole="n")
-def norm_of_zeros(x):
-    return jnp.linalg.norm(x, axis=1)
-
-
-@rule("m n -> m n", (8, 12), whole="m")
-def local_arange(x):
-    return x + jnp.arange(len(x))[:, None]
-
-
-@rule("m n -> m n", (8, 12), multiple_of={"m": 2})
-def alternating_signs(x):
-    return x * (1 - 2 * (jnp.arange(len(x))[:, None] % 2))
-
-
-@rule("m n -> m n", (8, 12), whole="m n")
-def clipped_by_global_norm(x):
-    return x * jnp.minimum(1, 1e3 / jnp.linalg.norm(x))
-
-
-@rule("m n -> m n", (8, 12), whole="m n")
-def far_threshold(x):
-    return jnp.where(abs(x).max() > 1e12, 0, x)
-
-
-@rule("m n -> m n", (8, 12), whole="n")
-def rescaled_if_tiny(x):
-    return x / jnp.minimum(1, 100 * abs(x).max(1, keepdims=True) + 1e-9)
-
-
-@rule("m n -> m n", (8, 12), whole="m n")
-def guard_against_nan(x):
-    return jnp.where(jnp.isnan(x).any(), 0, x)
-
-
-@rule("t d -> t d", (16, 6), whole="t")
-def position_cutoff(x):
-    return x * (jnp.arange(len(x)) < 4096)[:, None]
-
-
-@rule("t d -> s d", (16, 6), whole="t")
-def truncation(x):
-    return x[:1000]
-
-
-@rule("t d -> d", (16, 6), whole="t")
-def sum_of_a_window(x):
-    return x[-512:].sum(0)
-
-
-@rule("m k, k n -> m n", (8, 8), (8, 8), reduced="k")
-def equal_sizes(x, w):
-    return x @ w
-
-
-@rule("m d, n d, n e -> m e", (8, 8), (8, 8), (8, 8), whole="d n")
-def attention_with_equal_sizes(q, k, v):
-    return jax.nn.softmax(q @ k.T) @ v
-
-
-@rule("m n -> m n", (8, 8), whole="m n")
-def symmetrized(x):
-    return x + x.T
-
-
-@rule("t v, t -> t", (8, 12), integers(12, 8), whole="t v")
-def loss_over_the_share_of_valid_labels(logits, labels):
-    is_valid = labels >= 0
-    return is_valid * jax.nn.log_softmax(logits)[jnp.arange(len(labels)), labels] / is_valid.mean()
-
-
-@rule("t, t -> t", (8,), integers(12, 8), whole="t")
-def opaque_loss_that_ignores_a_label(losses, labels):
-    def scale(losses, labels):
-        return np.float32(losses * labels / (labels != -100).mean())
-
-    return on_host(scale, like(losses), losses, labels)
-
-
-@rule("t, t -> t", (8,), integers(12, 8, dtype=np.uint8), whole="t")
-def loss_that_ignores_255(losses, labels):
-    return losses * labels / (labels != 255).mean()
-
-
-@rule("m n -> m n", (8, 12), whole="n")
-def over_the_share_of_nonzeros(x):
-    return x / (x != 0).mean(1, keepdims=True)
-
-
-@rule("m n -> m", ones(8, 12), whole="n")
-def relu_of_a_sum(x):
-    return jax.nn.relu(x.sum(1))
-
-
-@rule("m n -> ", (16, 12), reduced={"m": "max"}, whole="n")
-def any_positive_row(x):
-    return (x.sum(1) > 0).any()
-
-
-@rule("m n -> m n", (8, 12), whole="n")
-def stencil(x):
-    return x + jnp.roll(x, 1, 1)
-
-
-@rule("m n -> m n", (8, 12), whole="m")
-def weak_coupling(x):
-    return x + 1e-6 * x.mean(0)
-
-
-@rule("m n -> m n", (8, 12), whole="n")
-def scaled_by_the_width(x):
-    return x / x.shape[1] ** 0.5
-
-
-@rule("m n -> m n", (8, 32), whole="n")
-def tiles_across_rows(x):
-    return by_rows(jnp.tanh, x.reshape(-1, 16), 1).reshape(x.shape)

@@ -44,7 +44,8 @@ def check(
     It then runs those shardings with the float operands scaled up, as zeros, and with one NaN. That
     finds a threshold, a constant that each device adds, and a guard against NaN. There it compares
     only finite floats and booleans, away from any tie or jump, and no gradient. A function with a
-    `while_loop` gets only your values, since on others it might never end.
+    `while_loop` gets only your values, since on others it might never end. Native code might turn a
+    NaN into an index, so it gets one only in operands in which the results are affine.
 
     It compiles with `jax.jit`. It uses `sw.jit` if `fn` calls a function under `sw.jit`, or has an
     op that needs it: any with a host callback, or a Shardwise op on a TPU. Your program needs
@@ -75,7 +76,8 @@ def check(
     Raises:
         AssertionError: With the simplest sharding found that gives a wrong value, or, if none
             does, the simplest under which `fn` fails to run. With `grad`, it says whether the
-            value or a gradient is wrong, and which. It names any halo, which may be too narrow.
+            value or a gradient is wrong, and which. It names any halo, which may be too narrow,
+            or else points to `suggest_rule`.
         ValueError: If nothing could be tested, as on one device.
 
     Warns:

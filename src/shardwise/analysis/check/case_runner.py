@@ -13,7 +13,7 @@ from shardwise.analysis.check.comparison import Arrays, Expected
 from shardwise.analysis.check.compilation import CompiledCase
 from shardwise.analysis.check.dtypes import as_double
 from shardwise.analysis.check.function_under_test import FunctionUnderTest
-from shardwise.analysis.check.inspection import halo_advice, trace
+from shardwise.analysis.check.inspection import advice, trace
 from shardwise.analysis.check.probes import Probe, probes
 from shardwise.partitioning.tracing.op import attempt
 from shardwise.shardings.specs import to_partition_spec
@@ -72,7 +72,8 @@ class CaseRunner:
 
     @np.errstate(all="ignore")
     def raise_for_probes(self, cases: Sequence[Case]) -> None:
-        for probe in probes(self.expected, self.function.operand_names):
+        hlo = self._compiled[cases[0]].hlo
+        for probe in probes(self.expected, self.function.operand_names, hlo):
             # A reference may part ways with the function before any split.
             if not (self.function.reference and self.outcome(cases[0], probe)):
                 self.raise_for_simplest(cases, functools.partial(self.wrong_value, probe=probe))
@@ -135,7 +136,7 @@ class CaseRunner:
         if function.is_widened:
             lines.append("The operands were widened to float32, since rounding had hidden this.")
         if is_wrong:
-            lines += dict.fromkeys(halo_advice(trace(function, case)))
+            lines += advice(trace(function, case), is_gradient=function.primal is not None)
         return "\n".join(lines)
 
 

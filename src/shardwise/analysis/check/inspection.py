@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import jax
+from jax.experimental.custom_partitioning import custom_partitioning_p
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh, NamedSharding
 
@@ -54,8 +55,17 @@ def tile_warnings(jaxpr: Jaxpr, meshes: Sequence[Mesh]) -> Iterator[str]:
                 )
 
 
-def halo_advice(jaxpr: Jaxpr) -> Iterator[str]:
-    """Advice to follow a wrong value: for each op's `halo`, and for its `result_halo`."""
+def advice(jaxpr: Jaxpr, is_gradient: bool) -> list[str]:
+    """Lines to follow a wrong value. `suggest_rule` knows no halos, collectives or gradients."""
+    halos = list(dict.fromkeys(_halo_advice(jaxpr)))
+    has_rule = any(not op.is_builtin and not op.signature.permuted for op in _ops(jaxpr))
+    has_rule |= any(e.primitive is custom_partitioning_p for e in equations(jaxpr))
+    if halos or is_gradient or not has_rule:
+        return halos
+    return ["If the rule is false, sw.suggest_rule(kernel, *args) proposes one."]
+
+
+def _halo_advice(jaxpr: Jaxpr) -> Iterator[str]:
     for op in _ops(jaxpr):
         reads, writes = op.signature.operands, op.signature.results
         for option, verb, arrays in ("halo", "reads", reads), ("result_halo", "writes", writes):

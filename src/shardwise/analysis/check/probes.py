@@ -11,6 +11,7 @@ import numpy as np
 
 from shardwise.analysis.check.comparison import Arrays, Dtypes, Expected, first_wrong_value
 from shardwise.analysis.check.dtypes import as_double, eps, magnitudes, with_values
+from shardwise.analysis.check.native import finite_for_native_code
 from shardwise.analysis.explain.hlo import Module
 
 _SCALES = (2**8, 2**20)
@@ -22,8 +23,8 @@ _NOISE_MARGIN = 4
 class Probe:
     """Other operands, and their right results. Only values finite on both sides are compared.
 
-    How far a NaN or an overflow spreads depends on the order of the arithmetic. Integer results
-    are left out too, since several indices are right at a tie.
+    How far a NaN or an overflow spreads depends on the order of the arithmetic. `difference`
+    leaves out integer results too, since several indices are right at a tie.
 
     Args:
         expected: The results for the caller's operands.
@@ -54,11 +55,12 @@ class Probe:
         return np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) > self._tolerances[index])
 
 
-def probes(expected: Expected, operand_names: Sequence[str]) -> Iterator[Probe]:
+def probes(expected: Expected, operand_names: Sequence[str], program: str) -> Iterator[Probe]:
     """The probes that the function accepts on one device. They may overflow, so NumPy may warn."""
-    for variant in _variants(expected.operands, operand_names):
+    made_safe = finite_for_native_code(expected, program)
+    for operands, description, has_nan in _variants(expected.operands, operand_names):
         try:
-            probe = Probe(expected, *variant)
+            probe = Probe(expected, made_safe(operands), description, has_nan)
         except Exception:  # outside its domain, the user's code may raise anything
             continue
         yield probe

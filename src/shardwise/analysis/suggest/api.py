@@ -41,9 +41,10 @@ def suggest_rule(kernel: Callable[..., object], *args: object) -> Rule:
     gradients, or a branch that only some other value takes. It does not look for halos or
     permutation factors, and leaves such dimensions whole.
 
-    The kernel runs a few thousand times, with each `while_loop` cut off after 16,384 steps. It
-    never runs on shapes that its tracing refuses. Native code must itself refuse any other shape
-    that it cannot handle, and indices out of range, such as -100, or it may crash the process.
+    The kernel runs several hundred times, with each `while_loop` cut off after 16,384 steps. It
+    never runs on shapes that its tracing refuses. Native code might turn a NaN into an index, so it
+    gets one only in operands in which the results are affine. It must itself refuse any other
+    shapes and values that it cannot handle, such as an index of -100, or it may crash the process.
 
     Args:
         kernel: Any function for one device that can be jitted. It may return a pytree.

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardwise.analysis.check.comparison import Arrays, Dtypes, Expected, differs
 from shardwise.analysis.check.dtypes import as_double, eps, is_narrow, magnitudes
+from shardwise.analysis.check.native import finite_for_native_code
 from shardwise.analysis.check.probes import Probe, probes
 from shardwise.analysis.suggest.factor import Bounds, Factor, Shapes, by_index, scaled
 from shardwise.analysis.suggest.kernel import Kernel
@@ -60,15 +61,18 @@ class Experiment:
 
     @functools.cached_property
     def trials(self) -> list[Expected | Probe]:
+        kernel = self.kernel
         trials: list[Expected | Probe] = [*self.bases, *self._accepted(self.samples[1:])]
         for base in self.bases:
-            trials += self._accepted(variations(base.operands, self.kernel, self._rng))
-            trials += probes(base, self.kernel.function.operand_names)
+            made_safe = finite_for_native_code(base, kernel.program)
+            trials += self._accepted(map(made_safe, variations(base.operands, kernel, self._rng)))
+            trials += probes(base, kernel.function.operand_names, kernel.program)
         return trials
 
-    def resized(self, factor: Factor, size: int) -> "Experiment":
+    def resized(self, factor: Factor, size: int) -> "Experiment | None":
         samples = [factor.resized(sample, size, self._rng) for sample in self.samples]
-        return Experiment(self.kernel, samples, self._rng)
+        resized = attempt(Experiment, self.kernel, samples, self._rng)
+        return None if isinstance(resized, Exception) else resized
 
     def takes(self, factor: Factor, size: int) -> bool:
         """Whether tracing accepts the factor at that size, and gives the results their shapes."""
@@ -99,9 +103,12 @@ class Experiment:
             return None
         joins = {index: factor.reductions.get(index, [""]) for index in self.shapes if index < 0}
         for trial in trials:
-            runs = [attempt(self.kernel, block) for block in factor.blocks(trial.operands, bounds)]
+            # Only a longer sample is cut into more blocks than that, and its blocks repeat.
+            distinct = factor.blocks(trial.operands, bounds)[:RANDOM_SAMPLES]
+            runs = [attempt(self.kernel, block) for block in distinct]
             if any(isinstance(run, Exception) for run in runs):
                 return None
+            runs = [runs[n % RANDOM_SAMPLES] for n in range(len(bounds) - 1)]
             for index, blocks in by_index(results=list(zip(*runs, strict=True))).items():
                 joins[index] = [j for j in joins[index] if _fits(trial, factor, index, blocks, j)]
                 if not joins[index]:

@@ -25,7 +25,7 @@ class Kernel:
 
     Attributes:
         compared_with: The constants that its trace compares anything with.
-        is_native: Whether it has a custom call, which a wild index might crash.
+        program: Its StableHLO, for the example.
     """
 
     def __init__(self, function: FunctionUnderTest):
@@ -41,7 +41,7 @@ class Kernel:
         jaxpr = self._jitted.trace(function.operands).jaxpr.jaxpr
         atoms = (a for e in equations(jaxpr) if e.primitive.name in _COMPARISONS for a in e.invars)
         self.compared_with = [np.asarray(atom.val) for atom in atoms if isinstance(atom, Literal)]
-        self.is_native = "custom_call" in self._program(*_types(function.operands))
+        self.program = self._program(*_types(function.operands))
 
     def __call__(self, operands: Arrays) -> list[np.ndarray]:
         return on_host(self._jitted(list(operands)))

@@ -14,6 +14,7 @@ from shardwise.analysis.check.dtypes import as_double, magnitudes
 from shardwise.analysis.suggest.experiment import Experiment, agrees
 from shardwise.analysis.suggest.factor import Dimension, by_index, dimensions
 from shardwise.analysis.suggest.samples import RANDOM_SAMPLES
+from shardwise.partitioning.tracing.op import attempt
 
 Group = tuple[Dimension, ...]  # at most one of each operand
 
@@ -68,7 +69,8 @@ class Proposals:
             for sample in self._experiment.samples[1:RANDOM_SAMPLES]:
                 operands = list(base.operands)
                 operands[index] = np.where(where, sample[index], operands[index])
-                yield base.results_for(operands)
+                results = attempt(base.results_for, operands)
+                yield base.results if isinstance(results, Exception) else results
 
         first = is_first(base.operands[index], axis)
         runs, effects = [list(redrawn(first)), list(redrawn(~first))], []
@@ -90,5 +92,5 @@ class Proposals:
                 for i, x in arrays.items()
             ]
 
-        results = base.results_for(rotated(by_index(base.operands), 1))
-        return agrees(base, rotated(by_index(results=results), -1))
+        results = attempt(base.results_for, rotated(by_index(base.operands), 1))
+        return isinstance(results, list) and agrees(base, rotated(by_index(results=results), -1))

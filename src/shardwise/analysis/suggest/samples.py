@@ -7,6 +7,7 @@ import numpy as np
 
 from shardwise.analysis.check.comparison import Arrays
 from shardwise.analysis.check.dtypes import as_double, eps, magnitudes, with_values
+from shardwise.analysis.check.native import calls_native_code
 from shardwise.analysis.suggest.kernel import Kernel
 from shardwise.partitioning.tracing.op import attempt
 
@@ -51,7 +52,9 @@ def variations(sample: Arrays, kernel: Kernel, rng: np.random.Generator) -> Iter
     yield from (scaled([index], 2**6) for index in floats)
 
     # A number that the kernel compares with may be a sentinel, or a threshold to get past.
-    for_floats, for_integers = [0, np.nan], list(_INTEGERS) + [10_000] * (not kernel.is_native)
+    for_floats, for_integers = [0, np.nan], list(_INTEGERS)
+    if not calls_native_code(kernel.program):  # which so wild an index might crash
+        for_integers.append(10_000)
     for constant in kernel.compared_with:
         found = for_floats if eps(constant.dtype) else for_integers
         found += [constant.item(), 2 * constant.item() + 1]

@@ -63,7 +63,9 @@ class Search:
         """The g of (h g). It is a factor of the kernel that gets a single h."""
         if major.tile > 1 or all(self._sizes[d] == major.size for d in major.axes.items()):
             return []
-        search = Search(self._experiment.resized(major, 1), self._jitter, *self._majors, major)
+        if not (single := self._experiment.resized(major, 1)):
+            return []
+        search = Search(single, self._jitter, *self._majors, major)
         return search.factors([*(d for d in major.axes.items() if d[0] >= 0), *free])
 
     def _traced(self, group: frozenset[Dimension], count: int) -> Factor | None:
@@ -118,7 +120,9 @@ class Search:
             self.large_tiles.append(factor)
             return None
         if factor.tile == size:  # the example could not be cut
-            trials = self._experiment.resized(factor, 2 * size).trials
+            if not (doubled := self._experiment.resized(factor, 2 * size)):
+                return None
+            trials = doubled.trials
             if not (refined := self._experiment.refined(factor, [0, size, 2 * size], trials)):
                 return None
             factor = refined

@@ -1,0 +1,171 @@
+"""Kernels with a false split that looks true on the example, or on equal blocks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.analysis.suggest.cases import bf16, by_rows, integers, like, on_host, ones, rules_in
+
+CASES = {}
+rule = rules_in(CASES)
+
+
+@rule("m k, k n, n -> m n", (8, 12), (12, 6), np.zeros(6), whole="k")
+def bias_inside_a_sum(x, w, bias):
+    return x @ w + bias
+
+
+@rule("m k, k n -> m n", bf16(8, 64), bf16(64, 6), whole="k")
+def small_constant_inside_a_sum(x, w):
+    return x @ w + 1e-3
+
+
+@rule("m n -> m", (8, 12), whole="n")
+def mean(x):
+    return x.mean(1)
+
+
+@rule("m n -> m n", ones(8, 12), whole="n")
+def centred_ones(x):
+    return x - x.mean(1, keepdims=True)
+
+
+@rule("m n -> m", np.zeros((8, 12)), whole="n")
+def norm_of_zeros(x):
+    return jnp.linalg.norm(x, axis=1)
+
+
+@rule("m n -> m n", (8, 12), whole="m")
+def local_arange(x):
+    return x + jnp.arange(len(x))[:, None]
+
+
+@rule("m n -> m n", (8, 12), multiple_of={"m": 2})
+def alternating_signs(x):
+    return x * (1 - 2 * (jnp.arange(len(x))[:, None] % 2))
+
+
+@rule("m n -> m n", (8, 12), whole="m n")
+def clipped_by_global_norm(x):
+    return x * jnp.minimum(1, 1e3 / jnp.linalg.norm(x))
+
+
+@rule("m n -> m n", (8, 12), whole="m n")
+def far_threshold(x):
+    return jnp.where(abs(x).max() > 1e12, 0, x)
+
+
+@rule("m n -> m n", (8, 12), whole="n")
+def rescaled_if_tiny(x):
+    return x / jnp.minimum(1, 100 * abs(x).max(1, keepdims=True) + 1e-9)
+
+
+@rule("m n -> m n", (8, 12), whole="m n")
+def guard_against_nan(x):
+    return jnp.where(jnp.isnan(x).any(), 0, x)
+
+
+@rule("t d -> t d", (16, 6), whole="t")
+def position_cutoff(x):
+    return x * (jnp.arange(len(x)) < 4096)[:, None]
+
+
+@rule("t d -> s d", (16, 6), whole="t")
+def truncation(x):
+    return x[:1000]
+
+
+@rule("m n -> m n", integers(100, 8, 12), whole="m n")
+def integers_that_are_scaled_to_fit(x):
+    return x // jnp.maximum(1, x.max() // 128)
+
+
+@rule(
+    "b q h d, b k h d, b k h d, b -> b q h d",
+    (2, 6, 3, 8),
+    (2, 10, 3, 8),
+    (2, 10, 3, 8),
+    ones(2, dtype=int),
+    whole="k d",
+)
+def attention_with_lengths_of_one(q, k, v, lengths):
+    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths)
+
+
+@rule("m n -> m n", (8, 12), whole="m")
+def another_algorithm_when_long(x):
+    return x if len(x) <= 300 else x - x.mean(0)
+
+
+@rule("t d -> d", (16, 6), whole="t")
+def sum_of_a_window(x):
+    return x[-512:].sum(0)
+
+
+@rule("m k, k n -> m n", (8, 8), (8, 8), reduced="k")
+def equal_sizes(x, w):
+    return x @ w
+
+
+@rule("m d, n d, n e -> m e", (8, 8), (8, 8), (8, 8), whole="d n")
+def attention_with_equal_sizes(q, k, v):
+    return jax.nn.softmax(q @ k.T) @ v
+
+
+@rule("m n -> m n", (8, 8), whole="m n")
+def symmetrized(x):
+    return x + x.T
+
+
+@rule("t v, t -> t", (8, 12), integers(12, 8), whole="t v")
+def loss_over_the_share_of_valid_labels(logits, labels):
+    is_valid = labels >= 0
+    return is_valid * jax.nn.log_softmax(logits)[jnp.arange(len(labels)), labels] / is_valid.mean()
+
+
+@rule("t, t -> t", (8,), integers(12, 8), whole="t")
+def opaque_loss_that_ignores_a_label(losses, labels):
+    def scale(losses, labels):
+        return np.float32(losses * labels / (labels != -100).mean())
+
+    return on_host(scale, like(losses), losses, labels)
+
+
+@rule("t, t -> t", (8,), integers(12, 8, dtype=np.uint8), whole="t")
+def loss_that_ignores_255(losses, labels):
+    return losses * labels / (labels != 255).mean()
+
+
+@rule("m n -> m n", (8, 12), whole="n")
+def over_the_share_of_nonzeros(x):
+    return x / (x != 0).mean(1, keepdims=True)
+
+
+@rule("m n -> m", ones(8, 12), whole="n")
+def relu_of_a_sum(x):
+    return jax.nn.relu(x.sum(1))
+
+
+@rule("m n -> ", (16, 12), reduced={"m": "max"}, whole="n")
+def any_positive_row(x):
+    return (x.sum(1) > 0).any()
+
+
+@rule("m n -> m n", (8, 12), whole="n")
+def stencil(x):
+    return x + jnp.roll(x, 1, 1)
+
+
+@rule("m n -> m n", (8, 12), whole="m")
+def weak_coupling(x):
+    return x + 1e-6 * x.mean(0)
+
+
+@rule("m n -> m n", (8, 12), whole="n")
+def scaled_by_the_width(x):
+    return x / x.shape[1] ** 0.5
+
+
+@rule("m n -> m n", (8, 32), whole="n")
+def tiles_across_rows(x):
+    return by_rows(jnp.tanh, x.reshape(-1, 16), 1).reshape(x.shape)
