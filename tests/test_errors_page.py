@@ -594,6 +594,7 @@ def _():
 def _():
     yield raised(sw.suggest_rule, jnp.sort, random(1, 8))
     yield warned(sw.suggest_rule, jnp.tanh, random(1, 8))
+    yield raised(sw.suggest_rule, jnp.outer, random(4096), random(2048))
     yield raised(sw.suggest_rule, lambda x: x + np.random.default_rng().random(), random(8))
     yield raised(sw.suggest_rule, lambda x: x * np.nan, random(8))
 

@@ -455,6 +455,11 @@ def rms_norm_in_float16(x, w):
     return own_kernels.plain_rms_norm(x, w)
 
 
+@rule("m k, k n -> m n", (16, 32), (32, 24), reduced="k")
+def matmul_that_rounds_inside(x, w):
+    return (x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32)
+
+
 @rule("m n -> m n", integers(50, 8, 6, low=1))
 def loop_that_may_not_end(n):
     def collatz_steps(n):
@@ -464,3 +469,11 @@ def loop_that_may_not_end(n):
         return lax.while_loop(lambda s: s[0] != 1, lambda s: step(*s), (n, 0))[1]
 
     return jnp.vectorize(collatz_steps)(n)
+
+
+@rule("m n -> m n", ones(8, 6))
+def square_root_that_never_converges_below_zero(x):
+    def root(x):
+        return lax.while_loop(lambda y: abs(y * y / x - 1) > 1e-5, lambda y: (y + x / y) / 2, x + 1)
+
+    return jnp.vectorize(root)(x)

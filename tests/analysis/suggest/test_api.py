@@ -157,6 +157,22 @@ def test_a_tile_that_is_larger_than_the_example():
     assert sw.suggest_rule(kernel, random(128, 12)) == expected
 
 
+def test_a_large_tile_is_found_although_the_rows_are_wide():
+    with pytest.raises(ValueError, match="tiles of 256"):
+        sw.suggest_rule(lambda x: by_rows(jax.nn.softmax, x, min(256, len(x))), random(16, 2048))
+
+
+def test_a_large_value_inside_the_kernel_limits_the_longer_sample():
+    lengths = []
+
+    def kernel(x):
+        lengths.append(len(x))
+        return jnp.tanh(x[:, None] * jnp.linspace(0, 1, 2**16)).max(1)
+
+    assert sw.suggest_rule(kernel, random(8)) == sw.Rule("a -> a")
+    assert 8 < max(lengths) <= 2**24 // 2**16
+
+
 def test_an_example_that_is_too_large_is_never_run():
     def kernel(x):
         return on_host(pytest.fail, like(x, (len(x), 2**20)), x)

@@ -11,8 +11,12 @@ from tests.chapters import cell_with, chapter
 from tests.helpers import make_mesh, random
 
 CASES = kernels.CASES | traps.CASES
-# These split as they should, but have a name too few.
-INEXACT = {"truncation": sw.Rule("t d -> t d", need_replication_factors="t")}
+# What it finds in place of these kernels' rules. Each is true, but misses a split or a name.
+INEXACT = {
+    "truncation": sw.Rule("t d -> t d", need_replication_factors="t"),
+    "any_positive_row": sw.Rule("m n ->", need_replication_factors=("m", "n")),
+    "matmul_that_rounds_inside": sw.Rule("m k, k n -> m n", need_replication_factors="k"),
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -169,3 +169,57 @@ def scaled_by_the_width(x):
 @rule("m n -> m n", (8, 32), whole="n")
 def tiles_across_rows(x):
     return by_rows(jnp.tanh, x.reshape(-1, 16), 1).reshape(x.shape)
+
+
+@rule("m n, -> m n", ones(8, 12), np.array(False), whole="m n")
+def guard_behind_a_flag(x, is_on):
+    return jnp.where(is_on & ~jnp.isfinite(x).all(), 0, x)
+
+
+@rule("m n, -> m n", ones(8, 12), np.array(0), whole="m n")
+def clipping_after_a_warm_up(x, step):
+    return jnp.where(step >= 1000, x * jnp.minimum(1, 100 / jnp.linalg.norm(x)), x)
+
+
+@rule("m n -> m n", (8, 12), whole="m n")
+def opaque_guard_against_infinity(x):
+    return on_host(lambda x: np.where(np.isinf(x).any(), 0, x), like(x), x)
+
+
+@rule("m n -> m n", ones(8, 12), whole="m n")
+def cutoff_relative_to_the_largest(x):
+    return jnp.where(abs(x) < 1e-6 * abs(x).max(), 0, x)
+
+
+@rule("m n, -> m n", (8, 12), np.array(0), whole="n")
+def mode_that_couples(x, mode):
+    return jax.lax.switch(mode, [jax.nn.relu, jnp.sin, jax.nn.softmax, jnp.tanh], x)
+
+
+@rule("b t, -> b t", integers(50257, 4, 12), np.array(50256), whole="t")
+def blank_after_a_given_token(tokens, end):
+    return jnp.where(jnp.cumsum(tokens == end, 1) > 0, 0, tokens)
+
+
+@rule("b t -> b t", integers(50257, 4, 12), whole="t")
+def blank_after_any_stop_token(tokens):
+    return jnp.where(jnp.isin(tokens, jnp.array([128001, 128009])).cumsum(1) > 0, 0, tokens)
+
+
+@rule("b t, b t -> b t", integers(1000, 4, 12), integers(1001, 4, 12), whole="t")
+def accepted_draft_tokens(draft, target):
+    return jnp.where(jnp.cumprod(draft == target, 1) > 0, draft, -1)
+
+
+@rule("m n -> m n", (16, 6), whole="n", multiple_of={"m": 4})
+def fine_quantization_by_tiles_in_bfloat16(x):
+    padded = jnp.pad(x, ((0, -len(x) % 4), (0, 0))).reshape(-1, 4 * x.shape[1])
+    step = abs(padded).max(1, keepdims=True) / 2**14 + 1e-30
+    rounded = (jnp.round(padded / step) * step).reshape(-1, x.shape[1])[: len(x)]
+    return rounded + x.astype(jnp.bfloat16) ** 2
+
+
+@rule("b t d -> b t d", bf16(2, 16, 8), whole="t")
+def temperature_that_rises_after_8192_tokens(q):
+    temperature = 1 + 0.1 * jnp.log1p(jnp.arange(q.shape[1]) // 8192)
+    return (q * temperature[:, None]).astype(q.dtype)

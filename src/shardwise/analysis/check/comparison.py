@@ -87,7 +87,7 @@ class Expected:
 
     @np.errstate(invalid="ignore", over="ignore")
     def wrong(self, index: int, found: np.ndarray, rounded: Dtypes = ()) -> np.ndarray:
-        """Where one result is wrong. It may be made of partial results in the `rounded` dtypes."""
+        """Where one result is wrong. Parts of it may have been rounded to the `rounded` dtypes."""
         right = self.results[index]
         wrong = differs(found, right)
         if eps(right.dtype) and wrong.any():
@@ -114,7 +114,7 @@ class Expected:
 
     def tolerance(self, index: int, rounded: Dtypes = ()) -> np.ndarray:
         result = self.results[index]
-        dtypes = {*self.dtypes, result.dtype}
+        dtypes = {*self.dtypes, result.dtype, *rounded}
         exact = (dtypes & self._only_stored).difference(rounded)
         relative = max(eps(np.dtype("float32") if d in exact else d) for d in dtypes) ** 0.6
 

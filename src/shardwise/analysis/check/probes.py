@@ -55,10 +55,15 @@ class Probe:
         return np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) > self._tolerances[index])
 
 
-def probes(expected: Expected, operand_names: Sequence[str], program: str) -> Iterator[Probe]:
-    """The probes that the function accepts on one device. They may overflow, so NumPy may warn."""
+def probes(
+    expected: Expected, operand_names: Sequence[str], program: str, infinity: bool = False
+) -> Iterator[Probe]:
+    """The probes that the function accepts on one device. They may overflow, so NumPy may warn.
+
+    An `infinity` may refute a true rule, since the order of the arithmetic decides if it turns NaN.
+    """
     made_safe = finite_for_native_code(expected, program)
-    for operands, description, has_nan in _variants(expected.operands, operand_names):
+    for operands, description, has_nan in _variants(expected.operands, operand_names, infinity):
         try:
             probe = Probe(expected, made_safe(operands), description, has_nan)
         except Exception:  # outside its domain, the user's code may raise anything
@@ -66,7 +71,9 @@ def probes(expected: Expected, operand_names: Sequence[str], program: str) -> It
         yield probe
 
 
-def _variants(operands: Arrays, names: Sequence[str]) -> Iterator[tuple[Arrays, str, bool]]:
+def _variants(
+    operands: Arrays, names: Sequence[str], infinity: bool
+) -> Iterator[tuple[Arrays, str, bool]]:
     floats = [i for i, x in enumerate(operands) if eps(x.dtype) and x.size]
     if not floats:
         return
@@ -79,9 +86,10 @@ def _variants(operands: Arrays, names: Sequence[str]) -> Iterator[tuple[Arrays, 
         False,
     )
     for index in sorted(floats, key=lambda i: -operands[i].size)[:_MOST_NANS]:
-        spoiled = [x.copy() for x in operands]
-        spoiled[index].flat[operands[index].size // 3] = np.nan
-        yield spoiled, f"{names[index]} was given one NaN", True
+        for value, name in [(np.nan, "NaN"), (np.inf, "infinity")][: 1 + infinity]:
+            spoiled = [x.copy() for x in operands]
+            spoiled[index].flat[operands[index].size // 3] = value
+            yield spoiled, f"{names[index]} was given one {name}", True
 
 
 def _noise(expected: Expected, operands: Arrays, step: float) -> np.ndarray:

@@ -11,7 +11,7 @@ from shardwise._compat import callback_errors_silenced
 from shardwise._messages import shorten
 from shardwise.analysis.check.dtypes import as_double, magnitudes
 from shardwise.analysis.check.function_under_test import FunctionUnderTest, bind
-from shardwise.analysis.suggest.experiment import Experiment, agrees
+from shardwise.analysis.suggest.experiment import Experiment
 from shardwise.analysis.suggest.factor import Dimension, Factor, by_index, dimensions
 from shardwise.analysis.suggest.kernel import Kernel
 from shardwise.analysis.suggest.naming import Naming
@@ -32,16 +32,17 @@ def suggest_rule(kernel: Callable[..., object], *args: object) -> Rule:
     to split stays whole. The rule's `repr` can be pasted, with `Rule` imported from `shardwise`.
 
     **The rule is evidence, not proof.** Read it against your kernel, and then run `check` on the
-    op. Each split has held on the example and on random values, also scaled up and down, and with
-    zeros, NaN, negative integers and the constants that the kernel compares with. It has held on
-    unequal blocks, and with the dimension up to 512 times as long, within a size of 16,384 and
-    about a million elements.
+    op. Each split has held on unequal blocks, for the example and for random values. Those were
+    also scaled up and down, and given zeros, NaN, infinity, negative integers and the constants in
+    the kernel's trace. It has also held with the dimension 2,048 to 32,768 long, or less if the
+    other dimensions are so large that this takes over 16 million elements.
 
     It has not tried anything longer, other sizes of the whole dimensions, other static arguments,
-    gradients, or a branch that only some other value takes. It does not look for halos or
-    permutation factors, and leaves such dimensions whole.
+    or gradients. Nor has it tried a branch that only some other value takes, such as a sentinel
+    inside a callback. It does not look for halos or permutation factors, and leaves such
+    dimensions whole.
 
-    The kernel runs several hundred times, with each `while_loop` cut off after 16,384 steps. It
+    The kernel runs hundreds of times or more, with each `while_loop` cut off after 16,384 steps. It
     never runs on shapes that its tracing refuses. Native code might turn a NaN into an index, so it
     gets one only in operands in which the results are affine. It must itself refuse any other
     shapes and values that it cannot handle, such as an index of -100, or it may crash the process.
@@ -49,16 +50,17 @@ def suggest_rule(kernel: Callable[..., object], *args: object) -> Rule:
     Args:
         kernel: Any function for one device that can be jitted. It may return a pytree.
         *args: An example, as for `check`. Arrays, also inside pytrees and of random keys, are the
-            operands. Everything else is passed as it is, so make that static in `partitioned`. Use
-            small sizes that all differ, with two tiles or more in each dimension, and integers
+            operands. Everything else, Python's and NumPy's scalars included, is passed as it is,
+            so make that static in `partitioned`. For a scalar operand, pass `jnp.array(value)`.
+            Use small sizes that all differ, with two tiles or more in each dimension, and integers
             that span their range. Operands and results may have 4,194,304 elements in all.
 
     Raises:
-        ValueError: If the kernel is not deterministic, if it returns nothing finite, or if the
-            example is too large, or too small for any split.
+        ValueError: If the kernel is not deterministic, if one of its results is never finite, or if
+            the example is too large, or too small for any split.
 
     Warns:
-        UserWarning: If one dimension is too small to cut, and others split.
+        UserWarning: If some dimensions split, but another has size 1 or is shorter than its tile.
 
     Example:
         >>> def mlp(x, up, down):
@@ -120,7 +122,7 @@ def _jitter(experiment: Experiment) -> list[float]:
     """How far each result may move from run to run, as a sum does when threads race."""
     base, again = experiment.base, Kernel(experiment.kernel.function)
     runs = [again(base.operands) for _ in range(4)]
-    if not all(agrees(base, run) for run in runs):
+    if not all(experiment.agrees(base, run) for run in runs):
         raise ValueError(
             f"{again.function.name} is not deterministic: two runs on the same operands gave "
             "different results. Pass any random key or state as an argument. If the kernel has "

@@ -14,10 +14,11 @@ from shardwise.analysis.check.native import finite_for_native_code
 from shardwise.analysis.check.probes import Probe, probes
 from shardwise.analysis.suggest.factor import Bounds, Factor, Shapes, by_index, scaled
 from shardwise.analysis.suggest.kernel import Kernel
-from shardwise.analysis.suggest.samples import RANDOM_SAMPLES, variations
+from shardwise.analysis.suggest.samples import RANDOM_SAMPLES, settings, variations
 from shardwise.partitioning.tracing.op import attempt
 
-_LONGEST, _MOST_TIMES, _MOST_ELEMENTS = 2**14, 2**9, 2**20  # for the longer sample
+# A longer sample is _LONG if that takes _FEW elements, and else _LONG_ENOUGH, short of _MANY.
+_LONG, _FEW, _LONG_ENOUGH, _MANY = 2**15, 2**21, 2**11, 2**24
 
 
 class Longer:
@@ -61,12 +62,13 @@ class Experiment:
 
     @functools.cached_property
     def trials(self) -> list[Expected | Probe]:
-        kernel = self.kernel
-        trials: list[Expected | Probe] = [*self.bases, *self._accepted(self.samples[1:])]
-        for base in self.bases:
+        kernel, rng = self.kernel, self._rng
+        switched = self._accepted(settings(self.bases[-1].operands, self.samples[-1], kernel))
+        trials: list[Expected | Probe] = [*self.bases, *self._accepted(self.samples[1:]), *switched]
+        for base in self.bases + switched:
             made_safe = finite_for_native_code(base, kernel.program)
-            trials += self._accepted(map(made_safe, variations(base.operands, kernel, self._rng)))
-            trials += probes(base, kernel.function.operand_names, kernel.program)
+            trials += self._accepted(map(made_safe, variations(base.operands, kernel, rng)))
+            trials += probes(base, kernel.function.operand_names, kernel.program, infinity=True)
         return trials
 
     def resized(self, factor: Factor, size: int) -> "Experiment | None":
@@ -82,7 +84,9 @@ class Experiment:
     def most_times(self, factor: Factor) -> int:
         """How many times as long to make the factor, to pass a large tile or a position cutoff."""
         elements = sum(math.prod(self.shapes[index]) for index in factor.axes)
-        most = max(4, min(_MOST_TIMES, _LONGEST // factor.size, _MOST_ELEMENTS // elements))
+        wanted = max(min(_LONG // factor.size, _FEW // elements), _LONG_ENOUGH // factor.size)
+        room = _MANY // max(elements, self.kernel.largest_value)
+        most = max(4, min(wanted, room))
         powers, axes = (2**n for n in range(most.bit_length() - 1, 0, -1)), factor.axes.items()
         return next((n for n in powers if self.kernel.traced(scaled(self.shapes, axes, n))), 1)
 
@@ -104,13 +108,15 @@ class Experiment:
         joins = {index: factor.reductions.get(index, [""]) for index in self.shapes if index < 0}
         for trial in trials:
             # Only a longer sample is cut into more blocks than that, and its blocks repeat.
-            distinct = factor.blocks(trial.operands, bounds)[:RANDOM_SAMPLES]
+            distinct = itertools.islice(factor.blocks(trial.operands, bounds), RANDOM_SAMPLES)
             runs = [attempt(self.kernel, block) for block in distinct]
             if any(isinstance(run, Exception) for run in runs):
                 return None
             runs = [runs[n % RANDOM_SAMPLES] for n in range(len(bounds) - 1)]
             for index, blocks in by_index(results=list(zip(*runs, strict=True))).items():
-                joins[index] = [j for j in joins[index] if _fits(trial, factor, index, blocks, j)]
+                joins[index] = [
+                    j for j in joins[index] if self._fits(trial, factor, index, blocks, j)
+                ]
                 if not joins[index]:
                     return None
         return replace(factor, reductions={index: joins[index] for index in factor.reductions})
@@ -137,7 +143,7 @@ class Experiment:
         small = self._accepted(samples)
         for trial, cuts in [(self.base, equal), *((trial, single) for trial in small)]:
             results = attempt(self._in_blocks, trial.operands, _shapes(trial), cuts)
-            if isinstance(results, Exception) or not agrees(trial, results):
+            if isinstance(results, Exception) or not self.agrees(trial, results):
                 return False
         return bool(small)
 
@@ -161,19 +167,24 @@ class Experiment:
 
         def repeatable(operands: Arrays) -> Expected | None:
             expected = self.kernel.expected(operands)
-            return expected if agrees(expected, self.kernel([x.copy() for x in operands])) else None
+            return (
+                expected
+                if self.agrees(expected, self.kernel([x.copy() for x in operands]))
+                else None
+            )
 
         runs = (attempt(repeatable, sample) for sample in samples)
         return [run for run in runs if isinstance(run, Expected)]
 
+    def agrees(self, trial: Trial, results: Arrays) -> bool:
+        rounded = self.kernel.half_floats
+        return not any(trial.wrong(i, y, {y.dtype, *rounded}).any() for i, y in enumerate(results))
 
-def agrees(trial: Trial, results: Arrays) -> bool:
-    return not any(trial.wrong(index, y, [y.dtype]).any() for index, y in enumerate(results))
-
-
-def _fits(trial: Trial, factor: Factor, index: int, blocks: Arrays, reduction: str) -> bool:
-    rounded = [blocks[0].dtype] if reduction in ("sum", "logsumexp") else []
-    return not trial.wrong(index, factor.join(index, blocks, reduction), rounded).any()
+    def _fits(self, trial: Trial, factor: Factor, index: int, blocks: Arrays, join: str) -> bool:
+        """Only a result that passes through may round more, since it also has an exact test."""
+        rounded = {blocks[0].dtype} if join in ("sum", "logsumexp") else set()
+        rounded = rounded if join else self.kernel.half_floats
+        return not trial.wrong(index, factor.join(index, blocks, join), rounded).any()
 
 
 def _shapes(trial: Trial) -> Shapes:

@@ -5,7 +5,7 @@ Arrays go by their index in the operands followed by the results, and a result's
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -38,10 +38,9 @@ class Factor:
     majors: tuple["Factor", ...]
     tile: int = 1
 
-    def blocks(self, operands: Arrays, bounds: Bounds) -> list[Arrays]:
-        return [
-            self._take(operands, range(*ends), bounds[-1]) for ends in itertools.pairwise(bounds)
-        ]
+    def blocks(self, operands: Arrays, bounds: Bounds) -> Iterator[Arrays]:
+        for start, stop in itertools.pairwise(bounds):
+            yield self._take(operands, range(start, stop), bounds[-1])
 
     def resized(self, operands: Arrays, size: int, rng: np.random.Generator) -> Arrays:
         """Made of random slices of `operands`, so it stays in the kernel's domain."""

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.typing import ArrayLike
 
 from shardwise.analysis.check.comparison import Arrays, Expected
-from shardwise.analysis.check.dtypes import key_data, on_host
+from shardwise.analysis.check.dtypes import eps, key_data, on_host
 from shardwise.analysis.check.function_under_test import FunctionUnderTest
+from shardwise.analysis.check.native import calls_native_code
 from shardwise.analysis.suggest.factor import Shapes, by_index
 from shardwise.partitioning.tracing.jaxprs import as_equation, edited, equations, evaluate
 from shardwise.partitioning.tracing.op import attempt
@@ -24,8 +25,10 @@ class Kernel:
     """A function from a list of arrays to a list of arrays. Each instance traces it anew.
 
     Attributes:
-        compared_with: The constants that its trace compares anything with.
         program: Its StableHLO, for the example.
+        constants: The numbers in its trace that an operand may be compared with.
+        largest_value: The most elements in any array that it computes.
+        half_floats: The 16-bit floats that it computes with, but neither takes nor returns.
     """
 
     def __init__(self, function: FunctionUnderTest):
@@ -38,10 +41,15 @@ class Kernel:
         self.function, self._jitted = function, jax.jit(bounded)
         self._eval_shape = functools.cache(lambda *x: attempt(self._jitted.eval_shape, list(x)))
         self._program = functools.cache(lambda *x: self._jitted.lower(list(x)).as_text())
-        jaxpr = self._jitted.trace(function.operands).jaxpr.jaxpr
-        atoms = (a for e in equations(jaxpr) if e.primitive.name in _COMPARISONS for a in e.invars)
-        self.compared_with = [np.asarray(atom.val) for atom in atoms if isinstance(atom, Literal)]
         self.program = self._program(*_types(function.operands))
+        self.is_native = calls_native_code(self.program)
+        closed = self._jitted.trace(function.operands).jaxpr
+        self.constants = _constants(closed, self.is_native)
+        avals = [var.aval for equation in equations(closed.jaxpr) for var in equation.outvars]
+        arrays = [aval for aval in avals if isinstance(aval, jax.core.ShapedArray)]
+        self.largest_value = max([1, *(aval.size for aval in arrays)])
+        self.half_floats = {x.dtype for x in arrays if x.dtype in (jnp.bfloat16, jnp.float16)}
+        self.half_floats -= {aval.dtype for aval in (*closed.in_avals, *closed.out_avals)}
 
     def __call__(self, operands: Arrays) -> list[np.ndarray]:
         return on_host(self._jitted(list(operands)))
@@ -64,8 +72,23 @@ def _types(arrays: Arrays) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
+def _constants(closed: ClosedJaxpr, is_native: bool) -> list[float]:
+    """Those in comparisons, and then any other few integers, as in `jnp.isin(ids, stop_ids)`."""
+    comparisons = (e for e in equations(closed.jaxpr) if e.primitive.name in _COMPARISONS)
+    found = [atom.val for e in comparisons for atom in e.invars if isinstance(atom, Literal)]
+
+    def note(constant: jax.Array) -> jax.Array:
+        if jnp.issubdtype(jax.typeof(constant).dtype, jnp.integer) and np.size(constant) <= 4:
+            found.append(constant)
+        return constant
+
+    if not is_native:  # which a wild index might crash
+        edited(closed, edit_constant=note)
+    return [number for constant in found for number in np.ravel(constant).tolist()]
+
+
 def _bounded_loop(equation: JaxprEqn) -> JaxprEqn | None:
-    """Limits the steps of a `while_loop`, which might never end on a NaN or a negative number."""
+    """A `while_loop` might never end outside its domain. This one stops, and gives NaN."""
     if equation.primitive.name != "while":
         return equation if equation.primitive.name == "pallas_call" else None
     params = equation.params
@@ -76,15 +99,19 @@ def _bounded_loop(equation: JaxprEqn) -> JaxprEqn | None:
         def is_running(carry: list[jax.Array]) -> jax.Array:  # under vmap, one for each example
             return jnp.asarray(evaluate(params["cond_jaxpr"], [*operands[:n_cond], *carry])[0])
 
+        def if_running(new: Sequence[ArrayLike], carry: list[jax.Array]) -> list[jax.Array]:
+            running, pairs = is_running(carry).T, zip(new, carry, strict=True)
+            return [jnp.where(running, jnp.transpose(a), b.T).T for a, b in pairs]
+
         def step(count: int, carry: list[jax.Array]) -> tuple[int, list[jax.Array]]:
             new = evaluate(body, [*operands[n_cond:n_consts], *carry])
-            running, pairs = is_running(carry).T, zip(new, carry, strict=True)
-            return count + 1, [jnp.where(running, jnp.transpose(a), b.T).T for a, b in pairs]
+            return count + 1, if_running(new, carry)
 
-        return jax.lax.while_loop(
+        _, carry = jax.lax.while_loop(
             lambda state: (state[0] < _MOST_STEPS) & is_running(state[1]).any(),
             lambda state: step(*state),
             (0, list(operands[n_consts:])),
-        )[1]
+        )
+        return if_running([x * np.nan if eps(x.dtype) else x for x in carry], carry)
 
     return as_equation(loop, equation.invars).replace(outvars=equation.outvars)

@@ -11,8 +11,8 @@ import numpy as np
 
 from shardwise.analysis.check.comparison import Arrays
 from shardwise.analysis.check.dtypes import as_double, magnitudes
-from shardwise.analysis.suggest.experiment import Experiment, agrees
-from shardwise.analysis.suggest.factor import Dimension, by_index, dimensions
+from shardwise.analysis.suggest.experiment import Experiment
+from shardwise.analysis.suggest.factor import Dimension, Factor, by_index, dimensions
 from shardwise.analysis.suggest.samples import RANDOM_SAMPLES
 from shardwise.partitioning.tracing.op import attempt
 
@@ -54,6 +54,11 @@ class Proposals:
         """The results' dimensions that move block by block with the group's."""
         return {d for member in group for d in self.effects(member) if d[1] != _EVERYWHERE}
 
+    def is_local(self, factor: Factor) -> bool:
+        """Whether each result with the factor stays exactly as it is when other blocks change."""
+        effects = (e for d in factor.axes.items() if d[0] >= 0 for e in self.effects(d))
+        return all(axis != _EVERYWHERE for result, axis in effects if result in factor.axes)
+
     def _agree(self, *group: Dimension) -> bool:
         effects = {effect for member in group for effect in self.effects(member)}
         return len(effects) == len(dict(effects))
@@ -93,4 +98,6 @@ class Proposals:
             ]
 
         results = attempt(base.results_for, rotated(by_index(base.operands), 1))
-        return isinstance(results, list) and agrees(base, rotated(by_index(results=results), -1))
+        if isinstance(results, Exception):
+            return False
+        return self._experiment.agrees(base, rotated(by_index(results=results), -1))

@@ -1,20 +1,21 @@
 """Values for the operands. The example's own may be all ones, under which any split looks true."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
 
 from shardwise.analysis.check.comparison import Arrays
 from shardwise.analysis.check.dtypes import as_double, eps, magnitudes, with_values
-from shardwise.analysis.check.native import calls_native_code
 from shardwise.analysis.suggest.kernel import Kernel
 from shardwise.partitioning.tracing.op import attempt
 
 # Each is for kernels with a narrower domain than the last, such as `log`, or `cholesky`.
 _STYLES = ("any sign", "positive", "near the example", "the example's integers")
-_INTEGERS = (0, -1, -100, 100)  # labels to ignore, and a length past the end
-_MOST_CONSTANTS = 12
+_INTEGERS = (0, 1, 2, 3, -1, -100)  # special tokens, modes, and labels to ignore
+_OUTLIER = 2.0**20
+_MOST_VALUES = 16
 RANDOM_SAMPLES = 3
 
 
@@ -41,37 +42,59 @@ def draw_samples(kernel: Kernel, rng: np.random.Generator) -> list[Arrays]:
     return [*best, example]
 
 
+def settings(sample: Arrays, example: Arrays, kernel: Kernel) -> list[Arrays]:
+    """`sample` with other scalars, since a flag or a step count may switch a guard on.
+
+    They are the example's, and then all flags and counts at their lowest and at their highest.
+    """
+
+    def extreme(x: np.ndarray, is_high: bool) -> np.ndarray:
+        high = True if x.dtype == bool else 0 if eps(x.dtype) else _large_integer(x, kernel)
+        return x if eps(x.dtype) else np.full_like(x, high * is_high)
+
+    choices = [sample, example, *([extreme(x, high) for x in example] for high in (False, True))]
+    distinct = {tuple(x.tobytes() for x in choice if x.size == 1): choice for choice in choices}
+    return [
+        [y if y.size == 1 else x for x, y in zip(sample, choice, strict=True)]
+        for choice in list(distinct.values())[1:]
+    ]
+
+
 def variations(sample: Arrays, kernel: Kernel, rng: np.random.Generator) -> Iterator[Arrays]:
-    """Values that `check`'s probes lack: tiny ones, one large operand, and sentinels."""
-    floats = [i for i, x in enumerate(sample) if eps(x.dtype)]
+    """Values that `check`'s probes lack: tiny ones, one large operand or value, ties, sentinels."""
+    dtypes = [x.dtype for x in kernel.function.types]
+    floats = [i for i, dtype in enumerate(dtypes) if eps(dtype)]
+    integers = [i for i, dtype in enumerate(dtypes) if jnp.issubdtype(dtype, jnp.integer)]
 
-    def scaled(chosen: list[int], scale: float) -> Arrays:
-        return [with_values(x, as_double(x) * scale ** (i in chosen)) for i, x in enumerate(sample)]
+    def changed(chosen: list[int], change: Callable[..., np.ndarray], *args: object) -> Arrays:
+        return [change(x, *args) if i in chosen else x for i, x in enumerate(sample)]
 
-    yield from (scaled(floats, scale) for scale in (2**-10, -1) if floats)
-    yield from (scaled([index], 2**6) for index in floats)
+    for chosen, scale in [(floats, 2**-10), (floats, -1), *(([i], 2**6) for i in floats)]:
+        yield changed(chosen, lambda x, scale: with_values(x, as_double(x) * scale), scale)
+    for index in (i for i in floats if jnp.finfo(sample[i].dtype).max > _OUTLIER**2):
+        yield changed([index], _sprinkled, _OUTLIER, 0, rng)
+    for _ in range(RANDOM_SAMPLES if integers else 0):  # so that integers often equal each other
+        yield changed(integers, lambda x: rng.integers(0, 2, x.shape).astype(x.dtype))
 
-    # A number that the kernel compares with may be a sentinel, or a threshold to get past.
+    # A constant of the kernel's may be a sentinel, or a threshold to get past.
     for_floats, for_integers = [0, np.nan], list(_INTEGERS)
-    if not calls_native_code(kernel.program):  # which so wild an index might crash
-        for_integers.append(10_000)
-    for constant in kernel.compared_with:
-        found = for_floats if eps(constant.dtype) else for_integers
-        found += [constant.item(), 2 * constant.item() + 1]
-    groups = [(floats, for_floats)] if floats else []
-    for index, x in enumerate(sample):
-        if x.dtype == bool:
-            groups.append(([index], [False, True]))
-        elif jnp.issubdtype(kernel.function.types[index].dtype, jnp.integer):
-            info = jnp.iinfo(x.dtype)
-            groups.append(([index], [v for v in for_integers if info.min <= v <= info.max]))
+    for constant in kernel.constants:
+        found = for_floats if isinstance(constant, float) else for_integers
+        found += [constant, 2 * constant + 1]
+    groups = [(floats, for_floats)]
+    groups += [([i], [False, True]) for i, x in enumerate(sample) if x.dtype == bool]
+    for index in integers:
+        info, large = jnp.iinfo(dtypes[index]), _large_integer(sample[index], kernel)
+        groups.append(([index], [v for v in [large, *for_integers] if info.min <= v <= info.max]))
     for chosen, values in groups:
-        for value in list(dict.fromkeys(values))[:_MOST_CONSTANTS]:
-            for share in (0, 0.25, 1):
-                yield [
-                    _sprinkled(x, value, share, rng) if index in chosen else x
-                    for index, x in enumerate(sample)
-                ]
+        shares = (0, 0.25, 1) if any(sample[i].size > 1 for i in chosen) else (0,) * bool(chosen)
+        for value, share in itertools.product(list(dict.fromkeys(values))[:_MOST_VALUES], shares):
+            yield changed(chosen, _sprinkled, value, share, rng)
+
+
+def _large_integer(x: np.ndarray, kernel: Kernel) -> int:
+    """Past any length or threshold. But a wild index might crash native code."""
+    return min(100 if kernel.is_native else 2**20, jnp.iinfo(x.dtype).max)
 
 
 def _redrawn(x: np.ndarray, style: str, shortest: int, rng: np.random.Generator) -> np.ndarray:

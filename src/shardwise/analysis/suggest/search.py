@@ -103,6 +103,8 @@ class Search:
         for tile in (t for t in range(1, largest + 1) if (size if t <= size else length) % t == 0):
             tiled: Factor | None = replace(factor, tile=tile)
             if tiled and tile < size:
+                if not Proposals(experiment, size // tile, self._jitter).is_local(factor):
+                    continue
                 tiled = experiment.refined(tiled, [0, tile, size], experiment.trials)
             if tiled and long:
                 tiled = experiment.refined(tiled, [0, tile, length], long)
