@@ -455,8 +455,9 @@ def rms_norm_in_float16(x, w):
     return own_kernels.plain_rms_norm(x, w)
 
 
-@rule("m k, k n -> m n", (16, 32), (32, 24), reduced="k")
+@rule("m k, k n -> m n", (16, 32), (32, 24), whole="k")
 def matmul_that_rounds_inside(x, w):
+    """Partial sums would each be rounded, which shows in a float32 result."""
     return (x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32)
 
 

@@ -15,7 +15,6 @@ CASES = kernels.CASES | traps.CASES
 INEXACT = {
     "truncation": sw.Rule("t d -> t d", need_replication_factors="t"),
     "any_positive_row": sw.Rule("m n ->", need_replication_factors=("m", "n")),
-    "matmul_that_rounds_inside": sw.Rule("m k, k n -> m n", need_replication_factors="k"),
 }
 
 

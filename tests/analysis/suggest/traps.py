@@ -223,3 +223,19 @@ def fine_quantization_by_tiles_in_bfloat16(x):
 def temperature_that_rises_after_8192_tokens(q):
     temperature = 1 + 0.1 * jnp.log1p(jnp.arange(q.shape[1]) // 8192)
     return (q * temperature[:, None]).astype(q.dtype)
+
+
+@rule("t -> ", (16,), whole="t")
+def maximum_of_the_last_steps(history):
+    return history[-1024:].max()
+
+
+@rule("t -> ", (16,), whole="t")
+def minimum_of_the_first_steps(history):
+    return history[:1024].min()
+
+
+@rule("t -> t", integers(900, 24, low=200, dtype=np.int16), whole="t")
+def last_reading_in_place_of_a_missing_one(readings):
+    times = jnp.where(readings != -9999, jnp.arange(len(readings)), 0)
+    return readings[jax.lax.cummax(times)]

@@ -42,7 +42,7 @@ def suggest_rule(kernel: Callable[..., object], *args: object) -> Rule:
     inside a callback. It does not look for halos or permutation factors, and leaves such
     dimensions whole.
 
-    The kernel runs hundreds of times or more, with each `while_loop` cut off after 16,384 steps. It
+    The kernel runs hundreds of times or more, with each `while_loop` cut off after 40,000 steps. It
     never runs on shapes that its tracing refuses. Native code might turn a NaN into an index, so it
     gets one only in operands in which the results are affine. It must itself refuse any other
     shapes and values that it cannot handle, such as an index of -100, or it may crash the process.

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,11 +22,15 @@ _LONG, _FEW, _LONG_ENOUGH, _MANY = 2**15, 2**21, 2**11, 2**24
 
 
 class Longer:
-    """A sample with one factor `times` as long. An `Expected` of that size would take seconds."""
+    """A sample with one factor many times as long. An `Expected` of that size would take seconds.
 
-    def __init__(self, short: Expected, operands: Arrays, times: int):
+    Args:
+        growth: How many times as large each summed result is as in `short`.
+    """
+
+    def __init__(self, short: Expected, operands: Arrays, growth: Mapping[int, int]):
         self.operands = [x.astype(y.dtype) for x, y in zip(operands, short.operands, strict=True)]
-        self.results, self._short, self._times = short.results_for(self.operands), short, times
+        self.results, self._short, self._growth = short.results_for(self.operands), short, growth
 
     def wrong(self, index: int, found: np.ndarray, rounded: Dtypes = ()) -> np.ndarray:
         right, short = self.results[index], self._short.results[index]
@@ -34,7 +38,7 @@ class Longer:
         if eps(right.dtype) and wrong.any():
             tolerances, sizes = self._short.tolerance(index, rounded), magnitudes(short)
             relative = (tolerances / sizes)[sizes > 0].min(initial=0.5)
-            absolute = np.median(tolerances) * (self._times if right.size == short.size else 1)
+            absolute = np.median(tolerances) * self._growth.get(index, 1)
             error = abs(as_double(found) - as_double(right))
             wrong &= ~(error <= relative * magnitudes(right) + absolute)
         return wrong
@@ -91,14 +95,21 @@ class Experiment:
         return next((n for n in powers if self.kernel.traced(scaled(self.shapes, axes, n))), 1)
 
     def longer(self, factor: Factor, times: int) -> list[Longer]:
-        """The random samples in turn, end to end. It is empty if the kernel refuses them."""
-        parts = [self.samples[n % RANDOM_SAMPLES] for n in range(times)]
-        operands = [
-            factor.join(index, arrays) if index in factor.axes else arrays[0]
-            for index, arrays in enumerate(zip(*parts, strict=True))
-        ]
+        """The random samples, end to end. It is empty if the kernel refuses them."""
+
+        def end_to_end(order: Iterable[int]) -> Arrays:
+            columns = enumerate(zip(*(self.samples[n] for n in order), strict=True))
+            return [
+                factor.join(i, xs) if i in factor.axes else self.samples[0][i] for i, xs in columns
+            ]
+
+        orders = [[n % RANDOM_SAMPLES for n in range(times)]]
+        growth = {index: times for index, names in factor.reductions.items() if "sum" in names}
+        if len(growth) < len(factor.reductions):  # samples in turn hide a maximum over a window
+            halves = [2 * n // times for n in range(times)]
+            orders += [halves, halves[::-1]]
         bases = self.bases if self.takes(factor, times * factor.size) else []
-        runs = (attempt(Longer, base, operands, times) for base in bases)
+        runs = (attempt(Longer, base, x, growth) for x in map(end_to_end, orders) for base in bases)
         return [run for run in runs if isinstance(run, Longer)]
 
     def refined(self, factor: Factor, bounds: Bounds, trials: Iterable[Trial]) -> Factor | None:
@@ -107,12 +118,9 @@ class Experiment:
             return None
         joins = {index: factor.reductions.get(index, [""]) for index in self.shapes if index < 0}
         for trial in trials:
-            # Only a longer sample is cut into more blocks than that, and its blocks repeat.
-            distinct = itertools.islice(factor.blocks(trial.operands, bounds), RANDOM_SAMPLES)
-            runs = [attempt(self.kernel, block) for block in distinct]
-            if any(isinstance(run, Exception) for run in runs):
+            runs = attempt(self._run_blocks, factor, trial.operands, bounds)
+            if isinstance(runs, Exception):
                 return None
-            runs = [runs[n % RANDOM_SAMPLES] for n in range(len(bounds) - 1)]
             for index, blocks in by_index(results=list(zip(*runs, strict=True))).items():
                 joins[index] = [
                     j for j in joins[index] if self._fits(trial, factor, index, blocks, j)
@@ -120,6 +128,26 @@ class Experiment:
                 if not joins[index]:
                     return None
         return replace(factor, reductions={index: joins[index] for index in factor.reductions})
+
+    def _run_blocks(self, factor: Factor, operands: Arrays, bounds: Bounds) -> list[Arrays]:
+        """Runs each distinct block once, since a longer sample has thousands that repeat."""
+        blocks = list(factor.blocks(operands, bounds))
+        keys = [tuple(block[i].tobytes() for i in factor.axes if i >= 0) for block in blocks]
+        runs = {
+            key: self.kernel(block) for key, block in dict(zip(keys, blocks, strict=True)).items()
+        }
+        return [runs[key] for key in keys]
+
+    def survives_shuffling(self, factor: Factor, size: int, trials: Iterable[Trial]) -> bool:
+        """A cut parts one pair of neighbours. A new order of the tiles parts them all."""
+        for trial in trials:
+            order = self._rng.permutation(np.arange(size).reshape(-1, factor.tile)).ravel()
+            results = attempt(self.kernel, factor.take(by_index(trial.operands), order, size))
+            if isinstance(results, list):
+                restored = factor.take(by_index(results=results), order.argsort(), size)
+                if not self.agrees(trial, restored):
+                    return False
+        return True
 
     def hold_together(self, factors: Sequence[Factor]) -> bool:
         """Splits all at once: the example into equal blocks, and small samples into single tiles.
@@ -167,11 +195,8 @@ class Experiment:
 
         def repeatable(operands: Arrays) -> Expected | None:
             expected = self.kernel.expected(operands)
-            return (
-                expected
-                if self.agrees(expected, self.kernel([x.copy() for x in operands]))
-                else None
-            )
+            again = self.kernel([x.copy() for x in operands])
+            return expected if self.agrees(expected, again) else None
 
         runs = (attempt(repeatable, sample) for sample in samples)
         return [run for run in runs if isinstance(run, Expected)]

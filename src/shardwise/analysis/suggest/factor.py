@@ -40,12 +40,12 @@ class Factor:
 
     def blocks(self, operands: Arrays, bounds: Bounds) -> Iterator[Arrays]:
         for start, stop in itertools.pairwise(bounds):
-            yield self._take(operands, range(start, stop), bounds[-1])
+            yield self.take(by_index(operands), slice(start, stop), bounds[-1])
 
     def resized(self, operands: Arrays, size: int, rng: np.random.Generator) -> Arrays:
         """Made of random slices of `operands`, so it stays in the kernel's domain."""
         positions = rng.choice(self.size, size, replace=size > self.size)
-        return self._take(operands, positions.tolist(), self.size)
+        return self.take(by_index(operands), positions, self.size)
 
     def join(self, index: int, blocks: Arrays, reduction: str = "") -> np.ndarray:
         """One result, from that result of each block."""
@@ -62,11 +62,17 @@ class Factor:
             names[0] != other.reductions.get(i, names)[0] for i, names in self.reductions.items()
         )
 
-    def _take(self, operands: Arrays, positions: Sequence[int], size: int) -> Arrays:
-        def take(x: np.ndarray, axis: int) -> np.ndarray:
-            return x.take(np.arange(x.shape[axis]).reshape(size, -1)[positions].ravel(), axis)
+    def take(
+        self, arrays: Mapping[int, np.ndarray], positions: slice | np.ndarray, size: int
+    ) -> Arrays:
+        """Those positions along the factor, in arrays where it has this `size`."""
 
-        return [take(x, self.axes[i]) if i in self.axes else x for i, x in enumerate(operands)]
+        def of_array(x: np.ndarray, axis: int) -> np.ndarray:
+            before, unit, after = x.shape[:axis], x.shape[axis] // size, x.shape[axis + 1 :]
+            taken = x.reshape(*before, size, unit, *after)[(slice(None),) * axis + (positions,)]
+            return taken.reshape(*before, taken.shape[axis] * unit, *after)
+
+        return [of_array(x, self.axes[i]) if i in self.axes else x for i, x in arrays.items()]
 
 
 def by_index(operands: Sequence[T] = (), results: Sequence[T] = ()) -> dict[int, T]:

@@ -17,7 +17,7 @@ from shardwise.analysis.suggest.factor import Shapes, by_index
 from shardwise.partitioning.tracing.jaxprs import as_equation, edited, equations, evaluate
 from shardwise.partitioning.tracing.op import attempt
 
-_MOST_STEPS = 2**14
+_MOST_STEPS = 40_000  # more than the longest sample has elements in one dimension
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 

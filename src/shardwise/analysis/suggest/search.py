@@ -113,10 +113,7 @@ class Search:
         return None
 
     def _settled(self, factor: Factor) -> Factor | None:
-        """None if a result fits several reductions, as a flag does that was never raised.
-
-        The exception is a scalar such as a step count, which varies but is alike in all blocks.
-        """
+        """The last tests, once the tile is known."""
         trials, size = self._experiment.trials, factor.size
         if factor.tile > size:
             self.large_tiles.append(factor)
@@ -127,8 +124,12 @@ class Search:
             trials = doubled.trials
             if not (refined := self._experiment.refined(factor, [0, size, 2 * size], trials)):
                 return None
-            factor = refined
+            factor, size = refined, 2 * size
+        if not self._experiment.survives_shuffling(factor, size, trials):
+            return None
 
+        # A result that fits several reductions shows nothing, like a flag that is never raised.
+        # The exception is a scalar such as a step count, which varies but is alike in all blocks.
         def is_shared_scalar(index: int) -> bool:
             first, *others = (trial.results[index] for trial in trials)
             varies = first.ndim == 0 and any(differs(y, first) for y in others)
