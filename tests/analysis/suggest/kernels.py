@@ -456,9 +456,9 @@ def rms_norm_in_float16(x, w):
 
 
 @rule("m k, k n -> m n", (16, 32), (32, 24), whole="k")
-def matmul_that_rounds_inside(x, w):
-    """Partial sums would each be rounded, which shows in a float32 result."""
-    return (x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32)
+def layer_that_rounds_inside(x, w):
+    """XLA may skip the rounding for one row, and that is no reason for a tile."""
+    return jnp.tanh((x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32))
 
 
 @rule("m n -> m n", integers(50, 8, 6, low=1))

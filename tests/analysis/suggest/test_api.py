@@ -166,11 +166,11 @@ def test_a_large_value_inside_the_kernel_limits_the_longer_sample():
     lengths = []
 
     def kernel(x):
-        lengths.append(len(x))
-        return jnp.tanh(x[:, None] * jnp.linspace(0, 1, 2**16)).max(1)
+        jax.debug.callback(lambda x: lengths.append(len(x)), x)
+        return jnp.diagonal(jnp.outer(x, x))
 
     assert sw.suggest_rule(kernel, random(8)) == sw.Rule("a -> a")
-    assert 8 < max(lengths) <= 2**24 // 2**16
+    assert 8 < max(lengths) <= 2**12
 
 
 def test_an_example_that_is_too_large_is_never_run():

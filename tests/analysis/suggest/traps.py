@@ -239,3 +239,15 @@ def minimum_of_the_first_steps(history):
 def last_reading_in_place_of_a_missing_one(readings):
     times = jnp.where(readings != -9999, jnp.arange(len(readings)), 0)
     return readings[jax.lax.cummax(times)]
+
+
+APART = np.arange(12.0)[:, None] + [0, 0, 0.5, 0.5]
+
+
+@rule("n c, n -> n", APART, (12,), whole="n c")
+def boxes_that_suppress_each_other(boxes, scores):
+    low, high = boxes[:, :2], boxes[:, 2:]
+    sides = jnp.minimum(high[:, None], high) - jnp.maximum(low[:, None], low)
+    overlap, area = jax.nn.relu(sides).prod(-1), (high - low).prod(-1)
+    is_close = overlap > 0.9 * jnp.maximum(area[:, None] + area - overlap, 1e-6)
+    return jnp.where((is_close & (scores > scores[:, None])).any(1), 0, scores)

@@ -33,9 +33,9 @@ def suggest_rule(kernel: Callable[..., object], *args: object) -> Rule:
 
     **The rule is evidence, not proof.** Read it against your kernel, and then run `check` on the
     op. Each split has held on unequal blocks, for the example and for random values. Those were
-    also scaled up and down, and given zeros, NaN, infinity, negative integers and the constants in
-    the kernel's trace. It has also held with the dimension 2,048 to 32,768 long, or less if the
-    other dimensions are so large that this takes over 16 million elements.
+    also scaled up and down, and given repeats, zeros, NaN, infinity, negative integers and the
+    constants in the kernel's trace. It has also held with the dimension some 2,000 to 32,000 long,
+    or less if that would take over 16 million elements.
 
     It has not tried anything longer, other sizes of the whole dimensions, other static arguments,
     or gradients. Nor has it tried a branch that only some other value takes, such as a sentinel

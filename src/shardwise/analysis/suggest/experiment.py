@@ -80,6 +80,20 @@ class Experiment:
         resized = attempt(Experiment, self.kernel, samples, self._rng)
         return None if isinstance(resized, Exception) else resized
 
+    def with_repeats(self, factor: Factor, size: int) -> list[Expected]:
+        """Slices may interact only when they are alike, as boxes do that suppress each other.
+
+        In each trial one operand repeats a few of its slices, and the others still differ.
+        """
+        positions = self._rng.integers(max(1, min(3, size // 2)), size=size)
+        repeated = [factor.take(by_index(sample), positions, size) for sample in self.samples]
+        return self._accepted(
+            [*sample[:index], repeats[index], *sample[index + 1 :]]
+            for sample, repeats in zip(self.samples, repeated, strict=True)
+            for index in range(len(sample))
+            if index in factor.axes
+        )
+
     def takes(self, factor: Factor, size: int) -> bool:
         """Whether tracing accepts the factor at that size, and gives the results their shapes."""
         shapes = scaled(self.shapes, factor.axes.items(), size, factor.size)
@@ -87,12 +101,14 @@ class Experiment:
 
     def most_times(self, factor: Factor) -> int:
         """How many times as long to make the factor, to pass a large tile or a position cutoff."""
-        elements = sum(math.prod(self.shapes[index]) for index in factor.axes)
+        elements = sum(math.prod(self.shapes[i]) for i in (*factor.axes, *factor.reductions))
         wanted = max(min(_LONG // factor.size, _FEW // elements), _LONG_ENOUGH // factor.size)
-        room = _MANY // max(elements, self.kernel.largest_value)
-        most = max(4, min(wanted, room))
-        powers, axes = (2**n for n in range(most.bit_length() - 1, 0, -1)), factor.axes.items()
-        return next((n for n in powers if self.kernel.traced(scaled(self.shapes, axes, n))), 1)
+        most = max(4, min(wanted, _MANY // elements))
+        limit = max(_MANY, 4 * self.kernel.largest_value(self.shapes))
+        for times in (2**n for n in range(most.bit_length() - 1, 0, -1)):
+            if self.kernel.largest_value(scaled(self.shapes, factor.axes.items(), times)) <= limit:
+                return times
+        return 1
 
     def longer(self, factor: Factor, times: int) -> list[Longer]:
         """The random samples, end to end. It is empty if the kernel refuses them."""
@@ -138,9 +154,9 @@ class Experiment:
         }
         return [runs[key] for key in keys]
 
-    def survives_shuffling(self, factor: Factor, size: int, trials: Iterable[Trial]) -> bool:
+    def survives_shuffling(self, factor: Factor, size: int) -> bool:
         """A cut parts one pair of neighbours. A new order of the tiles parts them all."""
-        for trial in trials:
+        for trial in self.trials:
             order = self._rng.permutation(np.arange(size).reshape(-1, factor.tile)).ravel()
             results = attempt(self.kernel, factor.take(by_index(trial.operands), order, size))
             if isinstance(results, list):

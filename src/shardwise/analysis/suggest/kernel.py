@@ -27,7 +27,7 @@ class Kernel:
     Attributes:
         program: Its StableHLO, for the example.
         constants: The numbers in its trace that an operand may be compared with.
-        largest_value: The most elements in any array that it computes.
+        is_native: Whether it calls code that might crash on a wild index.
         half_floats: The 16-bit floats that it computes with, but neither takes nor returns.
     """
 
@@ -39,17 +39,14 @@ class Kernel:
             return evaluate(edited(jax.make_jaxpr(kernel)(operands), _bounded_loop), operands)
 
         self.function, self._jitted = function, jax.jit(bounded)
-        self._eval_shape = functools.cache(lambda *x: attempt(self._jitted.eval_shape, list(x)))
-        self._program = functools.cache(lambda *x: self._jitted.lower(list(x)).as_text())
+        self._trace = functools.cache(lambda *types: self._jitted.trace(list(types)))
+        self._program = functools.cache(lambda *types: self._trace(*types).lower().as_text())
         self.program = self._program(*_types(function.operands))
         self.is_native = calls_native_code(self.program)
-        closed = self._jitted.trace(function.operands).jaxpr
+        closed = self._trace(*_types(function.operands)).jaxpr
         self.constants = _constants(closed, self.is_native)
-        avals = [var.aval for equation in equations(closed.jaxpr) for var in equation.outvars]
-        arrays = [aval for aval in avals if isinstance(aval, jax.core.ShapedArray)]
-        self.largest_value = max([1, *(aval.size for aval in arrays)])
-        self.half_floats = {x.dtype for x in arrays if x.dtype in (jnp.bfloat16, jnp.float16)}
-        self.half_floats -= {aval.dtype for aval in (*closed.in_avals, *closed.out_avals)}
+        inside = {x.dtype for x in _values(closed) if x.dtype in (jnp.bfloat16, jnp.float16)}
+        self.half_floats = inside - {aval.dtype for aval in (*closed.in_avals, *closed.out_avals)}
 
     def __call__(self, operands: Arrays) -> list[np.ndarray]:
         return on_host(self._jitted(list(operands)))
@@ -61,11 +58,26 @@ class Kernel:
 
     def traced(self, shapes: Shapes) -> Shapes:
         """With the results' shapes as tracing gives them, or empty if it refuses. Nothing runs."""
-        operands = enumerate(self.function.operands)
-        types = [jax.ShapeDtypeStruct(shapes[index], x.dtype) for index, x in operands]
-        if isinstance(results := self._eval_shape(*types), Exception):
+        if not (closed := self._jaxpr(shapes)):
             return {}
-        return {index: x.shape for index, x in by_index(types, results).items()}
+        return {index: x.shape for index, x in by_index(closed.in_avals, closed.out_avals).items()}
+
+    def largest_value(self, shapes: Shapes) -> float:
+        """The most elements in any array that it computes, or infinity if tracing refuses."""
+        closed = self._jaxpr(shapes)
+        return max((x.size for x in _values(closed)), default=0) if closed else np.inf
+
+    def _jaxpr(self, shapes: Shapes) -> ClosedJaxpr | None:
+        operands = enumerate(self.function.operands)
+        traced = attempt(
+            self._trace, *(jax.ShapeDtypeStruct(shapes[i], x.dtype) for i, x in operands)
+        )
+        return None if isinstance(traced, Exception) else traced.jaxpr
+
+
+def _values(closed: ClosedJaxpr) -> list[jax.core.ShapedArray]:
+    avals = (var.aval for equation in equations(closed.jaxpr) for var in equation.outvars)
+    return [aval for aval in avals if isinstance(aval, jax.core.ShapedArray)]
 
 
 def _types(arrays: Arrays) -> list[jax.ShapeDtypeStruct]:

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardwise.analysis.check.comparison import differs
-from shardwise.analysis.suggest.experiment import Experiment
+from shardwise.analysis.suggest.experiment import Experiment, Trial
 from shardwise.analysis.suggest.factor import Dimension, Factor, dimensions, reductions_for, scaled
 from shardwise.analysis.suggest.proposals import Proposals
 
 _MOST_ATTEMPTS = 4  # for one dimension
+_MOST_TILES = 32  # that are run one by one
 
 
 class Search:
@@ -89,16 +90,17 @@ class Search:
         experiment, factor = self._experiment, self._traced(group, count)
         if not factor:
             return None
-        size, most = factor.size, experiment.most_times(factor)
-        if not experiment.takes(factor, most * size):
+        size, twice = factor.size, experiment.longer(factor, 2)
+        if not (factor := experiment.refined(factor, [0, size, 2 * size], twice)):
             return None
-        for times in 2, most:
-            long = experiment.longer(factor, times)
-            if not (factor := experiment.refined(factor, range(0, times * size + 1, size), long)):
-                return None
+        length = size * experiment.most_times(factor)
+        if not experiment.takes(factor, length):
+            return None
+        long = experiment.longer(factor, length // size)
+        if not (factor := experiment.refined(factor, range(0, length + 1, size), long)):
+            return None
 
         # One tile against the rest, which is then an odd number of tiles, shows a mean too.
-        length = most * size
         largest = max(size - 1, length // 4 if long and not self._majors else 0)
         for tile in (t for t in range(1, largest + 1) if (size if t <= size else length) % t == 0):
             tiled: Factor | None = replace(factor, tile=tile)
@@ -114,32 +116,34 @@ class Search:
 
     def _settled(self, factor: Factor) -> Factor | None:
         """The last tests, once the tile is known."""
-        trials, size = self._experiment.trials, factor.size
-        if factor.tile > size:
+        experiment, tile, size = self._experiment, factor.tile, max(factor.size, 2 * factor.tile)
+        if tile > factor.size:
             self.large_tiles.append(factor)
             return None
-        if factor.tile == size:  # the example could not be cut
-            if not (doubled := self._experiment.resized(factor, 2 * size)):
-                return None
-            trials = doubled.trials
-            if not (refined := self._experiment.refined(factor, [0, size, 2 * size], trials)):
-                return None
-            factor, size = refined, 2 * size
-        if not self._experiment.survives_shuffling(factor, size, trials):
+        # An example of one tile has not been cut yet.
+        if not (samples := experiment if tile < factor.size else experiment.resized(factor, size)):
             return None
+        uncut = [] if samples is experiment else samples.trials
+        trials = [*samples.with_repeats(factor, size), *uncut]
+        refined = experiment.refined(factor, [*range(0, size, tile)[:_MOST_TILES], size], trials)
+        if refined and samples.survives_shuffling(factor, size):
+            return refined if _has_one_reduction_each(refined, samples.trials) else None
+        return None
 
-        # A result that fits several reductions shows nothing, like a flag that is never raised.
-        # The exception is a scalar such as a step count, which varies but is alike in all blocks.
-        def is_shared_scalar(index: int) -> bool:
-            first, *others = (trial.results[index] for trial in trials)
-            varies = first.ndim == 0 and any(differs(y, first) for y in others)
-            return varies and factor.reductions[index] == ["max", "min"]
 
-        unsettled = [index for index, names in factor.reductions.items() if len(names) > 1]
-        is_settled = len(unsettled) < len(trials[0].results) and all(
-            map(is_shared_scalar, unsettled)
-        )
-        return factor if is_settled else None
+def _has_one_reduction_each(factor: Factor, trials: Sequence[Trial]) -> bool:
+    """A result that fits several reductions shows nothing, like a flag that is never raised.
+
+    The exception is a scalar such as a step count, which varies but is alike in all blocks.
+    """
+
+    def is_shared_scalar(index: int) -> bool:
+        first, *others = (trial.results[index] for trial in trials)
+        varies = first.ndim == 0 and any(differs(y, first) for y in others)
+        return varies and factor.reductions[index] == ["max", "min"]
+
+    unsettled = [index for index, names in factor.reductions.items() if len(names) > 1]
+    return len(unsettled) < len(trials[0].results) and all(map(is_shared_scalar, unsettled))
 
 
 def jointly_true(found: Sequence[Factor], experiment: Experiment) -> list[Factor]:
