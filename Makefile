@@ -6,7 +6,7 @@ FULL :=
 NEWEST_JAX := 0.12.2
 CUDA ?= cuda12
 BENCHMARKS ?= compile_time jit_compile_time matmul fft spectral stencil attention attention_short \
-	attention_packed paged_attention costs
+	attention_packed paged_attention costs suggest_rule
 
 # One environment for each purpose, Python and JAX, so that PYTHON=... and JAX=... never mix them.
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
