@@ -35,7 +35,7 @@ def suggest_rule(kernel: Callable[..., object], *args: object) -> Rule:
     op. Each split has held on unequal blocks, for the example and for random values. Those were
     also scaled up and down, and given repeats, zeros, NaN, infinity, negative integers and the
     constants in the kernel's trace. It has also held with the dimension some 2,000 to 32,000 long,
-    or less if that would take over 16 million elements.
+    or less if the kernel refuses that, or it would take over 16 million elements.
 
     It has not tried anything longer, other sizes of the whole dimensions, other static arguments,
     or gradients. Nor has it tried a branch that only some other value takes, such as a sentinel
